@@ -1,0 +1,1 @@
+"""Ullage: an LLM inference engine hosted by Triton Inference Server."""

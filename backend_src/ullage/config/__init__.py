@@ -1,0 +1,1 @@
+"""Frozen values that describe a deployment: its settings, its limits and its model."""

@@ -1,0 +1,1 @@
+"""The engine process: start-up, the step loop and the runner."""

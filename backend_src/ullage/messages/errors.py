@@ -1,0 +1,45 @@
+"""Every way that a load or a request can fail. A message stands alone: it gives cause and remedy."""
+
+from typing import ClassVar
+
+
+class LoadError(Exception):
+    """The model cannot be served with these settings, files or this machine."""
+
+
+class RequestError(Exception):
+    """The end of a request that gave no complete answer. `code` is stable and meant for programs."""
+
+    code: ClassVar[str]
+
+
+class InvalidRequestError(RequestError):
+    code = "invalid_request"
+
+
+class ContextLengthError(InvalidRequestError):
+    code = "context_length_exceeded"
+
+
+class UnavailableError(RequestError):
+    """The model is unhealthy or shutting down; another replica may answer."""
+
+    code = "unavailable"
+
+
+class OverloadedError(UnavailableError):
+    code = "overloaded"
+
+
+class RequestTimeoutError(UnavailableError):
+    code = "timeout"
+
+
+class NumericError(RequestError):
+    code = "numeric_error"
+
+
+class EngineCrashError(RequestError):
+    """The engine died while running this request alone."""
+
+    code = "engine_crash"

@@ -1,0 +1,40 @@
+"""What the async engine says about itself, for probes and metrics."""
+
+from msgspec import Struct
+
+
+class Health(Struct, frozen=True):
+    """An engine that is being replaced is live but not ready; one past its restart limit is neither."""
+
+    live: bool
+    ready: bool
+    reason: str
+
+
+class Statistics(Struct, frozen=True, kw_only=True):
+    # Levels
+    running_requests: int
+    waiting_requests: int
+    kv_blocks_used: int
+    kv_blocks_total: int
+    planned_memory_bytes: int
+    used_memory_bytes: int
+    # Totals since the load
+    prompt_tokens: int
+    generated_tokens: int
+    prefix_hit_tokens: int
+    preemptions: int
+    refusals: dict[str, int]  # by error code
+    restarts: int
+    replays: int
+    allocations_after_seal: int
+
+
+class RequestSummary(Struct, frozen=True, kw_only=True):
+    """The measurements of a request that finished with an answer."""
+
+    prompt_token_count: int
+    generated_token_counts: list[int]  # per sample
+    queue_seconds: float
+    first_token_seconds: float
+    total_seconds: float

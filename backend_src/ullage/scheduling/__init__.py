@@ -1,0 +1,1 @@
+"""Decides what each step computes. Holds no tensors and reads no clock."""

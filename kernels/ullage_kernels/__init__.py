@@ -1,0 +1,1 @@
+"""One kernel interface and three implementations: plain torch, Numba and Triton."""
