@@ -35,6 +35,10 @@ class RequestTimeoutError(UnavailableError):
     code = "timeout"
 
 
+class RequestCancelledError(RequestError):
+    code = "cancelled"
+
+
 class NumericError(RequestError):
     code = "numeric_error"
 
