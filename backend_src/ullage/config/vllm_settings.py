@@ -1,0 +1,110 @@
+"""vLLM's engine arguments that are not settings here, across its versions."""
+
+from collections.abc import Mapping
+
+# These tune vLLM's speed, memory or logging, or matter only beside a setting that is refused below.
+IGNORED = frozenset(
+    """
+    aggregate_engine_logging all2all_backend allowed_local_media_path allowed_media_domains async_scheduling
+    attention_backend attention_config calculate_kv_scales code_revision collect_detailed_traces
+    compilation_config cp_kv_cache_interleave_size cpu_offload_gb cuda_graph_sizes cudagraph_capture_sizes
+    cudagraph_metrics data_parallel_address data_parallel_backend data_parallel_external_lb
+    data_parallel_hybrid_lb data_parallel_rank data_parallel_rpc_port data_parallel_size_local
+    data_parallel_start_rank dbo_decode_token_threshold dbo_prefill_token_threshold
+    dcp_kv_cache_interleave_size disable_async_output_proc disable_cascade_attn disable_chunked_mm_input
+    disable_custom_all_reduce disable_hybrid_kv_cache_manager disable_log_requests disable_log_stats
+    disable_logprobs_during_spec_decoding disable_mm_preprocessor_cache
+    disable_nccl_for_dp_synchronization distributed_executor_backend download_dir enable_chunked_prefill
+    enable_dbo enable_eplb enable_expert_parallel enable_layerwise_nvtx_tracing enable_log_requests
+    enable_lora_bias enable_mfu_metrics enable_sleep_mode engine_use_ray eplb_config
+    expert_placement_strategy fully_sharded_loras guided_decoding_backend
+    guided_decoding_disable_additional_properties guided_decoding_disable_fallback hf_token ignore_patterns
+    kernel_config kv_cache_memory_bytes kv_cache_metrics kv_cache_metrics_sample kv_events_config
+    kv_offloading_backend kv_offloading_size long_prefill_token_threshold lora_dtype lora_extra_vocab_size
+    mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype master_addr master_port
+    max_context_len_to_capture max_cpu_loras max_cudagraph_capture_size max_log_len
+    max_long_partial_prefills max_lora_rank max_loras max_num_partial_prefills max_paddings
+    max_parallel_loading_workers max_prompt_adapter_token max_prompt_adapters max_seq_len_to_capture
+    media_io_kwargs mm_encoder_attn_backend mm_encoder_tp_mode mm_processor_cache_gb
+    mm_processor_cache_type mm_shm_cache_max_object_size_mb model_impl model_loader_extra_config
+    multi_step_stream_outputs ngram_prompt_lookup_max ngram_prompt_lookup_min node_rank
+    num_lookahead_slots num_scheduler_steps num_speculative_tokens optimization_level otlp_traces_endpoint
+    performance_mode preemption_mode prefix_caching_hash_algo profiler_config pt_load_map_location
+    ray_workers_use_nsight safetensors_load_strategy scheduler_cls scheduler_delay_factor scheduling_policy
+    seed show_hidden_metrics_for_version skip_mm_profiling spec_decoding_acceptance_method
+    speculative_disable_by_batch_size speculative_draft_tensor_parallel_size speculative_max_model_len
+    speculative_model speculative_model_quantization stream_interval swap_space tokenizer_pool_extra_config
+    tokenizer_pool_size tokenizer_pool_type trust_remote_code use_tqdm_on_load use_v2_block_manager
+    worker_use_ray
+    """.split()  # noqa: SIM905
+)
+
+_IN_CONFIG = "put the change in a local copy of the model's config.json"
+_ONE_HOST = "use tensor_parallel_size to spread a model over one machine's devices"
+_MERGE = "merge the adapter into the model's weights and serve those"
+_GENERATION_ONLY = "only text generation is served"
+_OWN_TOKENIZER = "the tokenizer is read from the model's own files"
+_NO_PLUGINS = "vLLM's plug-ins do not run here"
+
+# These change results or how the model is laid out. Each has the values at which it does nothing, besides
+# null, false and empty, and what to do instead.
+UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = {
+    "additional_config": ((), _NO_PLUGINS),
+    "config_format": (("auto", "hf"), "use the model in transformers' format"),
+    "convert": (("auto", "none"), _GENERATION_ONLY),
+    "data_parallel_size": (("1",), "run more replicas"),
+    "decode_context_parallel_size": (("1",), _ONE_HOST),
+    "default_mm_loras": ((), _MERGE),
+    "disable_sliding_window": ((), "set max_model_len to the window"),
+    "ec_transfer_config": ((), "one engine encodes, prefills and decodes"),
+    "enable_lora": ((), _MERGE),
+    "enable_mm_embeds": ((), "send images"),
+    "enable_prompt_adapter": ((), _MERGE),
+    "enable_prompt_embeds": ((), "send text or token ids"),
+    "enable_reasoning": ((), "split the reasoning from the reply in the client"),
+    "generation_config": (("auto", "vllm"), "edit a local copy of the model's generation_config.json"),
+    "guided_decoding_disable_any_whitespace": ((), "constrain whitespace with a regex or a grammar"),
+    "hf_config_path": ((), _IN_CONFIG),
+    "hf_overrides": ((), _IN_CONFIG),
+    "interleave_mm_strings": ((), "place images with the parts of a chat message"),
+    "io_processor_plugin": ((), _NO_PLUGINS),
+    "kv_sharing_fast_prefill": ((), "every layer runs on every token"),
+    "kv_transfer_config": ((), "one engine prefills and decodes"),
+    "logits_processor_pattern": ((), _NO_PLUGINS),
+    "logits_processors": ((), _NO_PLUGINS),
+    "logprobs_mode": (("raw_logprobs",), "logprobs are always those of the raw distribution"),
+    "long_lora_scaling_factors": ((), _MERGE),
+    "mm_processor_kwargs": ((), "edit a local copy of the model's preprocessor_config.json"),
+    "nnodes": (("1",), _ONE_HOST),
+    "override_attention_dtype": ((), "set dtype and kv_cache_dtype"),
+    "override_generation_config": ((), "edit a local copy of the model's generation_config.json"),
+    "override_neuron_config": ((), _NO_PLUGINS),
+    "override_pooler_config": ((), _GENERATION_ONLY),
+    "pipeline_parallel_size": (("1",), _ONE_HOST),
+    "pooler_config": ((), _GENERATION_ONLY),
+    "prefill_context_parallel_size": (("1",), _ONE_HOST),
+    "qlora_adapter_name_or_path": ((), _MERGE),
+    "quantization_param_path": ((), "the KV cache is never quantised"),
+    "reasoning_parser": ((), "split the reasoning from the reply in the client"),
+    "reasoning_parser_plugin": ((), _NO_PLUGINS),
+    "rope_scaling": ((), _IN_CONFIG),
+    "rope_theta": ((), _IN_CONFIG),
+    "runner": (("auto", "generate"), _GENERATION_ONLY),
+    "skip_tokenizer_init": ((), "the tokenizer is always loaded, and token ids are accepted too"),
+    "structured_outputs_config": ((), "structured output always runs on llguidance, with its defaults"),
+    "task": (("auto", "generate"), _GENERATION_ONLY),
+    "tokenizer": ((), _OWN_TOKENIZER),
+    "tokenizer_mode": (("auto", "hf", "slow"), _OWN_TOKENIZER),
+    "tokenizer_revision": ((), _OWN_TOKENIZER),
+    "worker_cls": (("auto",), _NO_PLUGINS),
+    "worker_extension_cls": ((), _NO_PLUGINS),
+}
+
+_SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
+
+
+def does_nothing(key: str, values: Mapping[str, object]) -> bool:
+    """Whether an unsupported setting asks only for what happens anyway."""
+    if key in _SAME_AS and values[key] == values.get(_SAME_AS[key]):
+        return True
+    return str(values[key]).strip().lower() in ("false", "no", "off", "0", "{}", "[]", *UNSUPPORTED[key][0])
