@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Rope(Struct, frozen=True, kw_only=True):
-    """Rotary positions. Every supported scaling slows each frequency by some divisor, and may lengthen all."""
+    """Rotary positions. Any scaling is a divisor for each frequency, and a magnitude for all."""
 
     theta: float = 10_000.0
     fraction: float = 1.0  # of each head that is rotated

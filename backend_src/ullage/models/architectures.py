@@ -1,0 +1,121 @@
+"""Which family a `config.json` belongs to, or why it cannot be served."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ullage.config.checkpoint import DecoderSpec, TensorNames
+from ullage.models.families.base import Family
+from ullage.models.families.learned_positions import GPT2, OPT
+from ullage.models.families.rotary import Gemma3, Llama, Mistral, Phi3, Qwen2, Qwen3
+
+# By `model_type`: the family, and the classes of transformers whose checkpoints it reads.
+FAMILIES: Mapping[str, tuple[type[Family], tuple[str, ...]]] = {
+    "llama": (Llama, ("LlamaForCausalLM", "LLaMAForCausalLM")),
+    "mistral": (Mistral, ("MistralForCausalLM",)),
+    "qwen2": (Qwen2, ("Qwen2ForCausalLM",)),
+    "qwen3": (Qwen3, ("Qwen3ForCausalLM",)),
+    "phi3": (Phi3, ("Phi3ForCausalLM",)),
+    "gemma3_text": (Gemma3, ("Gemma3ForCausalLM",)),
+    "gpt2": (GPT2, ("GPT2LMHeadModel",)),
+    "opt": (OPT, ("OPTForCausalLM",)),
+}
+
+# By `model_type`, models whose decoder is described by `text_config`: where its tensors are.
+COMPOSITES: Mapping[str, TensorNames] = {
+    "gemma3": TensorNames(
+        roots=("language_model.model.", "model.language_model."),
+        heads=("language_model.lm_head", "lm_head"),
+        unused=("*vision_tower.*", "*multi_modal_projector.*"),
+    ),
+}
+
+# Keys outside any family that change the maths whenever they are set.
+_NEVER_IMPLEMENTED = ("per_layer_config", "pruned_heads", "dual_chunk_attention_config", "is_encoder_decoder")
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
+
+def describe_decoder(config: Mapping[str, Any], max_model_len: int | None) -> tuple[DecoderSpec, Family]:
+    """Raises a ValueError that names the key at fault."""
+    _refuse_quantized(config)
+    model_type = str(config.get("model_type"))
+    if model_type in COMPOSITES:
+        return _describe_composite(config, COMPOSITES[model_type], max_model_len)
+    for key in _NEVER_IMPLEMENTED:
+        if config.get(key):
+            raise ValueError(f"{key} is set, which is not supported")
+    if config.get("is_causal") is False:
+        raise ValueError("is_causal is false, but only causal attention is supported")
+    if model_type == "gpt2":
+        config = {
+            **config,
+            **{name: config[alias] for alias, name in _GPT2_ALIASES.items() if alias in config},
+        }
+    family = msgspec.convert(config, _family_of(config))
+    spec = family.spec(max_model_len)
+    _check_heads(spec)
+    return spec, family
+
+
+def _describe_composite(
+    config: Mapping[str, Any], place: TensorNames, max_model_len: int | None
+) -> tuple[DecoderSpec, Family]:
+    text_config = config.get("text_config")
+    if not isinstance(text_config, dict) or str(text_config.get("model_type")) not in FAMILIES:
+        raise ValueError(f"text_config must describe a model of one of the types {', '.join(FAMILIES)}")
+    spec, family = describe_decoder(text_config, max_model_len)
+    names = replace(spec.names, roots=place.roots, heads=place.heads, unused=spec.names.unused + place.unused)
+    tied_head = bool(config.get("tie_word_embeddings", spec.tied_head))
+    return replace(spec, names=names, tied_head=tied_head), family
+
+
+def _family_of(config: Mapping[str, Any]) -> type[Family]:
+    model_type = config.get("model_type")
+    family, classes = FAMILIES.get(str(model_type), (None, ()))
+    architectures = msgspec.convert(config.get("architectures") or [], list[str])
+    if family is not None and (not architectures or set(architectures) & set(classes)):
+        return family
+    if family is not None:
+        fault = f"architectures is {architectures}, but of that family only {classes[0]} is supported"
+    else:
+        supported = ", ".join([*FAMILIES, *COMPOSITES])
+        fault = (
+            f"model_type {model_type!r} is not supported. Choose a model of one of these types: {supported}"
+        )
+    if config.get("auto_map"):
+        remote_code = (
+            "This model brings its own code (auto_map), which is never run, whatever trust_remote_code says"
+        )
+        fault = f"{fault}. {remote_code}"
+    raise ValueError(fault)
+
+
+def _refuse_quantized(config: Mapping[str, Any]) -> None:
+    for key in ("quantization_config", "compression_config", "quantization"):
+        if config.get(key):
+            method = config[key].get("quant_method") if isinstance(config[key], dict) else None
+            raise ValueError(
+                f"{key} marks a quantised checkpoint ({method or 'of an unnamed method'}), which is not "
+                'supported. Use the float16, bfloat16 or float32 original; "quantization": "int8" shrinks it '
+                "as it loads"
+            )
+
+
+def _check_heads(spec: DecoderSpec) -> None:
+    if spec.head_size % 16 or not 0 < spec.head_size <= 256:
+        raise ValueError(
+            f"the head size (head_dim, or hidden size / heads) is {spec.head_size}, but the kernels take "
+            "only multiples of 16 up to 256"
+        )
+    if spec.head_count % spec.kv_head_count:
+        raise ValueError(
+            f"num_attention_heads ({spec.head_count}) is not a multiple of num_key_value_heads "
+            f"({spec.kv_head_count})"
+        )

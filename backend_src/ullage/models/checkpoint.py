@@ -1,0 +1,145 @@
+"""From the `model` setting to a `Checkpoint`. Whatever can be refused is, before any large download."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+
+from ullage.config.checkpoint import Checkpoint
+from ullage.config.json_file import read_json_object
+from ullage.config.settings import Settings
+from ullage.messages.errors import LoadError
+from ullage.models.architectures import describe_decoder
+from ullage.models.generation_config import eos_token_ids, sampling_defaults
+from ullage.models.sharding import shard_of
+from ullage.models.sources import Source, open_source
+from ullage.models.stored import FLOAT_BYTES, check_weight_file, list_tensors, refuse_lfs_pointer
+
+MAX_JSON_BYTES = 16 * 2**20
+
+_WEIGHT_FILES = {
+    "auto": ("model.safetensors", "pytorch_model.bin"),
+    "safetensors": ("model.safetensors",),
+    "pt": ("pytorch_model.bin",),
+}
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+
+
+def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpoint:
+    """Blocks while it downloads. Without weights it reads the config alone, which `model` may then name."""
+    source = open_source(settings.model, settings.revision)
+    config = read_model_json(source.config_path)
+    try:
+        spec, family = describe_decoder(config, settings.max_model_len)
+        eos_ids = eos_token_ids(config.get("eos_token_id", family.eos_token_id), spec.vocab_size)
+    except ValueError as error:
+        raise LoadError(
+            f"{settings.model} cannot be served. In {source.config_path.name}: {error}."
+        ) from None
+    shard_of(spec, 0, settings.tensor_parallel_size)
+    if settings.max_model_len is not None and settings.max_model_len > spec.max_positions:
+        raise LoadError(
+            f"max_model_len is {settings.max_model_len}, but {settings.model} has only {spec.max_positions} "
+            "positions. Lower it, or leave it unset."
+        )
+
+    defaults: dict[str, float | int] = {}
+    weight_files: tuple[str, ...] = ()
+    if with_weights:
+        generation_path = source.fetch("generation_config.json")
+        generation = read_model_json(generation_path) if generation_path else config
+        try:
+            eos_ids += eos_token_ids(generation.get("eos_token_id"), spec.vocab_size)
+            defaults = sampling_defaults(generation)
+        except ValueError as error:
+            name = (generation_path or source.config_path).name
+            raise LoadError(f"{settings.model} cannot be served. In {name}: {error}.") from None
+        has_tokenizer = _fetch_tokenizer(source)
+        if settings.load_format != "dummy":
+            if not has_tokenizer:
+                raise source.absent("tokenizer.json (or vocab.json with merges.txt, or tokenizer.model)")
+            weight_files = _fetch_weights(source, _WEIGHT_FILES[settings.load_format])
+    fields = {
+        "folder": str(source.folder),
+        "weight_files": weight_files,
+        "stored_dtype": _stored_dtype(config, [source.folder / name for name in weight_files]),
+        "decoder": spec,
+        "eos_token_ids": tuple(dict.fromkeys(eos_ids)),
+        "sampling_defaults": defaults,
+    }
+    return msgspec.convert(fields, Checkpoint)
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    refuse_lfs_pointer(path)
+    try:
+        return read_json_object(path, max_bytes=MAX_JSON_BYTES)
+    except ValueError as error:
+        raise LoadError(str(error)) from None
+
+
+def _fetch_tokenizer(source: Source) -> bool:
+    for name in _TOKENIZER_SETTINGS:
+        source.fetch(name)
+    for names in _VOCABULARIES:
+        paths = [path for name in names if (path := source.fetch(name))]
+        if len(paths) == len(names):
+            for path in paths:
+                refuse_lfs_pointer(path)
+            return True
+    return False
+
+
+def _fetch_weights(source: Source, candidates: tuple[str, ...]) -> tuple[str, ...]:
+    for single in candidates:
+        if source.fetch(single):
+            names: tuple[str, ...] = (single,)
+        elif index_path := source.fetch(f"{single}.index.json"):
+            names = _shard_names(index_path)
+        else:
+            continue
+        for name in names:
+            path = source.fetch(name)
+            if path is None:
+                raise source.absent(f"{name}, which {single}.index.json lists")
+            check_weight_file(path)
+        return names
+    raise source.absent(f"{' or '.join(candidates)}, whole or in shards with an index")
+
+
+def _shard_names(index_path: Path) -> tuple[str, ...]:
+    try:
+        weight_map = msgspec.convert(read_model_json(index_path).get("weight_map"), dict[str, str])
+    except msgspec.ValidationError as error:
+        raise LoadError(f"{index_path} has no usable weight_map: {error}.") from None
+    names = tuple(sorted(set(weight_map.values())))
+    if not names:
+        raise LoadError(f"{index_path} lists no files. Download or copy it again.")
+    for name in names:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise LoadError(f"{index_path} lists {name!r}, which is outside the model's folder.")
+    return names
+
+
+def _stored_dtype(config: Mapping[str, Any], weight_paths: list[Path]) -> str:
+    """The type of most matrices if that is cheap to find, since configs often omit it or are out of date."""
+    found = Counter(
+        tensor.dtype
+        for path in weight_paths
+        if path.suffix == ".safetensors"
+        for tensor in list_tensors(path)
+        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_BYTES
+    )
+    if found:
+        return found.most_common(1)[0][0]
+    declared = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+    return declared if declared in FLOAT_BYTES else "float32"

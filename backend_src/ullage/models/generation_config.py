@@ -1,0 +1,79 @@
+"""What a model's generation config says about ending and sampling replies."""
+
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+logger = logging.getLogger("ullage")
+
+# Keys that would end or constrain every reply.
+_REFUSED = (
+    "stop_strings",
+    "forced_eos_token_id",
+    "forced_bos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+    "force_words_ids",
+    "exponential_decay_length_penalty",
+)
+
+# Keys that only suggest a way to decode, which a request's own parameters replace. `max_length` is not among
+# them: transformers writes its own default, or the context length, there.
+_NOT_APPLIED: Mapping[str, object] = {
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "no_repeat_ngram_size": 0,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "max_time": None,
+    "watermarking_config": None,
+}
+
+
+class _Sampling(Struct, rename={"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}):
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+
+def eos_token_ids(value: object, vocab_size: int) -> list[int]:
+    """An id outside the vocabulary can never be generated, so it ends nothing and is left out."""
+    ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if not all(type(token_id) is int for token_id in ids):
+        raise ValueError("eos_token_id must be a token id or a list of them")
+    return [token_id for token_id in ids if 0 <= token_id < vocab_size]
+
+
+def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, float | int]:
+    """Under the names of `SamplingParams`. Raises a ValueError that names the key at fault."""
+    if refused := _in_force(generation, dict.fromkeys(_REFUSED)):
+        raise ValueError(
+            f"{', '.join(refused)} would change every reply, and is not supported. Remove it from a local "
+            "copy of the model, and send stop, bad_words or logit_bias with requests instead"
+        )
+    if not_applied := _in_force(generation, _NOT_APPLIED):
+        logger.warning(
+            "The model's generation config suggests %s, which is not applied.", ", ".join(not_applied)
+        )
+    given = msgspec.structs.asdict(msgspec.convert(generation, _Sampling))
+    defaults = {name: value for name, value in given.items() if value is not None}
+    return defaults | {"temperature": 0.0} if generation.get("do_sample") is False else defaults
+
+
+def _in_force(generation: Mapping[str, Any], idle_values: Mapping[str, object]) -> list[str]:
+    return [key for key, idle in idle_values.items() if generation.get(key) not in (None, idle, [], {})]

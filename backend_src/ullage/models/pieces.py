@@ -1,0 +1,65 @@
+"""How a stored module (a norm, or a linear layer and its bias) maps onto a rank's buffers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ullage.models.loader import Piece
+from ullage_kernels.interface import Kernels, Matrix, Norm
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A rank's rectangle of a stored module, whose whole weight is `[outputs, inputs]`."""
+
+    module: str
+    shape: tuple[int, int]
+    rows: range
+    columns: range
+    transposed: bool = False
+
+
+def span(first: int, count: int, unit: int = 1) -> range:
+    return range(first * unit, (first + count) * unit)
+
+
+def weight_piece(kernels: Kernels, matrix: Matrix, cut: Cut, first_row: int = 0) -> Piece:
+    return Piece(
+        name=f"{cut.module}.weight",
+        shape=cut.shape,
+        rows=cut.rows,
+        columns=cut.columns,
+        write=lambda offset, slab: kernels.store(matrix, first_row + offset, slab),
+        held_dtype=matrix.values.dtype,
+        transposed=cut.transposed,
+    )
+
+
+def matrix_pieces(kernels: Kernels, matrix: Matrix, *cuts: Cut) -> Iterator[Piece]:
+    """Stack the cuts to fill `matrix`."""
+    assert sum(len(cut.rows) for cut in cuts) == matrix.rows
+    assert all(len(cut.columns) == matrix.columns for cut in cuts)
+    first_row = 0
+    for cut in cuts:
+        yield weight_piece(kernels, matrix, cut, first_row)
+        if matrix.bias is not None:
+            # Ranks that split the inputs sum their outputs, so only the first of them may add the bias.
+            part = cut.rows if cut.columns.start == 0 else range(0)
+            yield vector_piece(f"{cut.module}.bias", cut.shape[0], part, matrix.bias[first_row:][: len(part)])
+        first_row += len(cut.rows)
+
+
+def norm_pieces(module: str, norm: Norm, *, plus: float = 0.0) -> Iterator[Piece]:
+    size = len(norm.weight)
+    yield vector_piece(f"{module}.weight", size, range(size), norm.weight, plus=plus)
+    if norm.bias is not None:
+        yield vector_piece(f"{module}.bias", size, range(size), norm.bias)
+
+
+def vector_piece(name: str, size: int, part: range, target: Tensor, *, plus: float = 0.0) -> Piece:
+    def write(_: int, slab: Tensor) -> None:
+        target.copy_(slab[0].float() + plus)
+
+    rows = range(1 if part else 0)
+    return Piece(name=name, shape=(size,), rows=rows, columns=part, write=write, held_dtype=target.dtype)

@@ -1,0 +1,75 @@
+"""A loaded decoder driven by hand, with no scheduler or runner."""
+
+import torch
+
+from ullage.config.settings import Settings
+from ullage.models.checkpoint import open_checkpoint
+from ullage.models.decoder import Decoder
+from ullage.models.group import SoleRank
+from ullage.models.sharding import shard_of
+from ullage.models.weights import load_weights
+from ullage_kernels.interface import Batch, Bounds
+from ullage_kernels.reference.kernels import ReferenceKernels
+
+BLOCK_SIZE = 16
+
+
+def zeros(name, shape, dtype):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def build_decoder(spec, kernels_type=ReferenceKernels, group=None, reserve=zeros, **bounds):
+    group = group or SoleRank()
+    shard = shard_of(spec, group.rank, group.size)
+    defaults = {
+        "max_tokens": 256,
+        "max_sequences": 1,
+        "max_context": min(spec.max_positions, 8192),
+        "block_size": BLOCK_SIZE,
+        "head_count": shard.head_count,
+        "kv_head_count": shard.kv_head_count,
+        "head_size": spec.head_size,
+        "widest_input": shard.widest_input,
+        "widest_mlp": shard.widest_mlp,
+        "sampler_rows": 256,
+        "vocab_size": spec.vocab_size,
+        "max_top_count": 1,
+        "weight_dtype": torch.float32,
+        "kv_dtype": torch.float32,
+    }
+    return Decoder(spec, kernels_type(Bounds(**defaults | bounds), reserve), group, reserve, reserve)
+
+
+def load_decoder(folder, settings=None, **options):
+    checkpoint = open_checkpoint(Settings(model=str(folder), **settings or {}))
+    decoder = build_decoder(checkpoint.decoder, **options)
+    load_weights(decoder, checkpoint)
+    return decoder
+
+
+def run_decoder(decoder, ids, chunk_sizes=(256,)):
+    """Every position's logits, through a cache that starts as NaN and whose blocks are in reverse order."""
+    bounds, block_count = decoder.kernels.bounds, -(-len(ids) // BLOCK_SIZE)
+    shape = (2, block_count, bounds.kv_head_count, BLOCK_SIZE * bounds.head_size)
+    caches = [torch.full(shape, torch.nan, dtype=bounds.kv_dtype) for _ in decoder.layers]
+    table = torch.zeros(1, -(-bounds.max_context // BLOCK_SIZE), dtype=torch.int32)
+    table[0, :block_count] = torch.arange(block_count).flip(0)
+    logits, start = [], 0
+    while start < len(ids):
+        chunk = torch.tensor(ids[start:][: chunk_sizes[len(logits) % len(chunk_sizes)]], dtype=torch.int32)
+        positions = torch.arange(start, start + len(chunk), dtype=torch.int32)
+        starts = torch.tensor([0, len(chunk)], dtype=torch.int32)
+        batch = Batch(torch.zeros_like(chunk), positions, starts, table, len(chunk))
+        hidden = decoder.forward(decoder.embed(chunk, batch), batch, caches)
+        logits.append(decoder.logits(hidden)[:, : bounds.vocab_size].float().clone())
+        start += len(chunk)
+    return torch.cat(logits)
+
+
+def random_ids(count, vocab_size):
+    return torch.randint(3, vocab_size, (count,), generator=torch.Generator().manual_seed(1)).tolist()
+
+
+def oracle_logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].float()
