@@ -1,0 +1,57 @@
+"""Elementwise functions of float32 tiles. Each turns NaN into NaN."""
+
+from ullage_kernels.cpu.language.compiling import inlined
+from ullage_kernels.cpu.language.tiles import Tile, bits_of, fma, from_bits, larger, where
+
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
+ACTIVATION_CODES = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU}
+
+ROUNDER = 1.5 * 2**23
+"""Adding this rounds a small float32 to an integer, which is then the low bits of the sum."""
+
+
+@inlined
+def magnitude(x: Tile) -> Tile:
+    return from_bits(bits_of(x) & 0x7FFF_FFFF)
+
+
+@inlined
+def exp(x: Tile) -> Tile:
+    """e**x for x <= 0, within 3e-7 of its value.
+
+    It is exactly 0 below -60, so that a product with it is not subnormal, which some processors find slow.
+    """
+    shifted = fma(x, 1.4426950408889634, ROUNDER + 127)
+    twos = shifted - (ROUNDER + 127)
+    rest = fma(twos, 2.12194440e-4, fma(twos, -0.693359375, x))  # ln 2 in two parts
+    series = fma(fma(fma(rest, 1 / 720, 1 / 120), rest, 1 / 24), rest, 1 / 6)
+    series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)
+    return where(x < -60.0, 0.0, series * from_bits(bits_of(shifted) << 23))
+
+
+@inlined
+def _sigmoid(x: Tile) -> Tile:
+    small = exp(0.0 - magnitude(x))
+    return where(x < 0.0, small, 1.0) / (small + 1.0)
+
+
+@inlined
+def _normal_cdf(x: Tile) -> Tile:
+    """By formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf."""
+    t = 1.0 / fma(magnitude(x), 0.3275911 * 0.5**0.5, 1.0)
+    series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
+    tail = series * t * exp(x * x * -0.5) * 0.5
+    return where(x < 0.0, tail, 1.0 - tail)
+
+
+@inlined
+def activated(x: Tile, code: int) -> Tile:
+    if code == SILU:
+        return x * _sigmoid(x)
+    if code == GELU:
+        return x * _normal_cdf(x)
+    if code == GELU_TANH:
+        return x * _sigmoid(x * fma(x * x, 0.044715, 1.0) * 1.5957691216057308)  # 2 * sqrt(2 / pi)
+    if code == RELU:
+        return larger(0.0, x)
+    return x

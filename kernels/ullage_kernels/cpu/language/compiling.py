@@ -1,0 +1,92 @@
+"""Turns a kernel into machine code, and keeps that code between starts."""
+
+import hashlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, get_origin
+
+import numba
+import torch
+from numba import types
+from numba.extending import register_jitable
+
+from ullage_kernels.cpu.language import target
+from ullage_kernels.cpu.language.pointers import PointerType
+
+# Without Numba's runtime, code that would allocate does not compile.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean}
+
+routine = register_jitable(no_cfunc_wrapper=True, **_OPTIONS)
+"""Marks a function that kernels call. It is compiled for the types of its arguments."""
+
+inlined = register_jitable(no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+"""Marks a routine that takes or returns tiles, which stay in registers only if it is inlined."""
+
+
+@cache
+def compiled(kernel: Callable[..., Any], stored: torch.dtype = torch.float32) -> Callable[[Any], Any]:
+    """Return the machine code of `kernel(job)`, whose job is a NamedTuple of numbers and addresses.
+
+    The job's annotations fix its types, with `stored` as the element of its `Stored` pointers. A call does
+    no dispatch, so no value can cause another compilation.
+    """
+    element = str(stored).removeprefix("torch.")
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(kernel)
+    # One folder for each variant: Numba numbers the variants in a folder without a lock.
+    if (folder := _cache_folder()) is not None:
+        shared_setting = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(folder / f"{kernel.__name__}-{element}")
+        try:
+            dispatcher.enable_caching()
+        finally:
+            numba.config.CACHE_DIR = shared_setting
+    signature = (_numba_type(kernel.__annotations__["job"], element),)
+    try:
+        return dispatcher.compile(signature)
+    except Exception as error:
+        if folder is None or isinstance(error, numba.core.errors.NumbaError):
+            raise
+        _warn_uncached(folder, error)  # a full disk, or a damaged file
+        return numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(kernel).compile(signature)
+
+
+def _numba_type(hint: Any, stored: str) -> Any:
+    if hint in _SCALARS:
+        return _SCALARS[hint]
+    if get_origin(hint) is Annotated:
+        return PointerType(hint.__metadata__[0] or stored)
+    return types.NamedTuple([_numba_type(field, stored) for field in hint.__annotations__.values()], hint)
+
+
+@cache
+def _cache_folder() -> Path | None:
+    """Numba notices edits only to a kernel's own file, so the folder is named for all the sources."""
+    digest = hashlib.sha256(f"{sys.version} {numba.__version__} {target.NAME} {target.FEATURES}".encode())
+    package = Path(__file__).parents[2]
+    for source in sorted([*package.glob("*.py"), *package.glob("cpu/**/*.py")]):
+        digest.update(source.read_bytes())
+    parent = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = Path(parent, "ullage", f"kernels-{digest.hexdigest()[:16]}")
+    try:
+        folder = folder.expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home
+        _warn_uncached(folder, error)
+        return None
+    return folder
+
+
+def _warn_uncached(folder: Path, error: Exception) -> None:
+    logging.getLogger("ullage").warning(
+        "CPU kernels are compiled at every start, because their cache %s is unusable (%r). "
+        "Delete it, or set NUMBA_CACHE_DIR to a writable folder.",
+        folder,
+        error,
+    )

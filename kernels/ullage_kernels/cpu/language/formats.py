@@ -1,0 +1,64 @@
+"""LLVM IR that converts vectors between the way they are stored and float32."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from ullage_kernels.cpu.language import target
+from ullage_kernels.cpu.language.pointers import F32, I16, I32
+
+
+def widened(builder: Any, stored: Any, element: str) -> Any:
+    """Floats become float32 and int8 becomes int16, exactly. Other integers stay as they are."""
+    lanes = stored.type.count
+    floats, ints = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    if element == "int8":
+        return builder.sext(stored, ir.VectorType(I16, lanes))
+    if element == "bfloat16":
+        return builder.bitcast(builder.shl(builder.zext(stored, ints), ints(16)), floats)
+    if element != "float16":
+        return stored
+    if target.HAS_FLOAT16:
+        return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), lanes)), floats)
+    bits = builder.zext(stored, ints)
+    magnitude = builder.and_(bits, ints(0x7FFF))
+    moved = builder.shl(magnitude, ints(13))
+    finite = builder.bitcast(builder.fmul(builder.bitcast(moved, floats), floats(2.0**112)), ints)
+    is_finite = builder.icmp_unsigned("<", magnitude, ints(0x7C00))
+    unsigned = builder.select(is_finite, finite, builder.or_(moved, ints(0x7F80_0000)))
+    sign = builder.shl(builder.xor(bits, magnitude), ints(16))
+    return builder.bitcast(builder.or_(unsigned, sign), floats)
+
+
+def narrowed(builder: Any, row: Any, element: str) -> Any:
+    """Round float32 to the nearest, ties to even, and keep NaN. int16 takes the low half of an int32."""
+    lanes = row.type.count
+    shorts = ir.VectorType(I16, lanes)
+    if element == "int16":
+        return builder.trunc(row, shorts)
+    if element == "float16" and target.HAS_FLOAT16:
+        return builder.bitcast(builder.fptrunc(row, ir.VectorType(ir.HalfType(), lanes)), shorts)
+    if element not in ("float16", "bfloat16"):
+        return row
+    bits = builder.bitcast(row, ir.VectorType(I32, lanes))
+    rounded = _float16_bits(builder, bits) if element == "float16" else _rounded_shift(builder, bits, 16)
+    is_nan = builder.fcmp_unordered("uno", row, row)
+    return builder.select(is_nan, shorts(0x7FFF), builder.trunc(rounded, shorts))
+
+
+def _rounded_shift(builder: Any, bits: Any, places: int) -> Any:
+    ints = bits.type
+    odd = builder.and_(builder.lshr(bits, ints(places)), ints(1))
+    return builder.lshr(builder.add(builder.add(bits, odd), ints(2 ** (places - 1) - 1)), ints(places))
+
+
+def _float16_bits(builder: Any, bits: Any) -> Any:
+    ints, floats = bits.type, ir.VectorType(F32, bits.type.count)
+    magnitude = builder.and_(bits, ints(0x7FFF_FFFF))
+    normal = _rounded_shift(builder, builder.sub(magnitude, ints(112 << 23)), 13)
+    # The last place of 0.5 is float16's smallest step, so adding it does the rounding.
+    lifted = builder.fadd(builder.bitcast(magnitude, floats), floats(0.5))
+    subnormal = builder.sub(builder.bitcast(lifted, ints), ints(126 << 23))
+    result = builder.select(builder.icmp_unsigned("<", magnitude, ints(113 << 23)), subnormal, normal)
+    result = builder.select(builder.icmp_unsigned("<", magnitude, ints(143 << 23)), result, ints(0x7C00))
+    return builder.or_(result, builder.lshr(builder.xor(bits, magnitude), ints(16)))

@@ -1,0 +1,27 @@
+"""The processor that Numba compiles for: the host's, unless NUMBA_CPU_NAME names another."""
+
+from llvmlite import binding
+from numba.core import codegen, config
+
+TRIPLE = binding.get_process_triple()
+NAME = config.CPU_NAME or binding.get_host_cpu_name()
+FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+
+def _has(feature: str) -> bool:
+    return f"+{feature}" in FEATURES.split(",")
+
+
+_NEON = TRIPLE.startswith(("aarch64", "arm64"))
+
+HAS_FMA = _NEON or _has("fma")
+HAS_FLOAT16 = _NEON or _has("f16c")
+
+LANES = 16 if _has("avx512bw") else 8 if _has("avx2") else 4
+"""float32 values in one register."""
+
+PANEL = 16 if _NEON else 2 * LANES
+"""Outputs that a matrix product computes side by side. NEON has the registers for four vectors a row."""
+
+PAIR_PRODUCTS = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}.get(LANES)
+"""The instruction that multiplies int16 lanes and adds neighbours, where there is one."""

@@ -1,0 +1,116 @@
+"""The sampler that `sampling_tables` describes. One thread takes a whole row."""
+
+import math
+from typing import NamedTuple
+
+from numba import float32
+
+from ullage_kernels.cpu.drawing import draw
+from ullage_kernels.cpu.language.compiling import routine
+from ullage_kernels.cpu.language.pointers import Floats, Ints
+from ullage_kernels.cpu.language.threads import in_parallel
+from ullage_kernels.cpu.scores import WIDTH, apply_mask, best, copy_finite, count_above, list_best, mass_above
+from ullage_kernels.sampling_tables import Mode, Outcome, Real, Row, Status, Whole
+
+_ROW_WIDTH, _REAL_WIDTH, _WHOLE_WIDTH, _OUTCOME_WIDTH = len(Row), len(Real), len(Whole), len(Outcome)
+
+
+class Sampling(NamedTuple):
+    logits: Floats
+    logit_stride: int
+    vocab_size: int
+    rows: Ints
+    row_count: int
+    history: Ints
+    history_width: int
+    reals: Floats
+    wholes: Ints
+    bias_ids: Ints
+    bias_values: Floats
+    bias_width: int
+    masks: Ints
+    mask_width: int
+    outcomes: Ints
+    logprobs: Floats
+    top_ids: Ints
+    top_logprobs: Floats
+    top_width: int
+    scores: Floats  # scratch [threads, padded vocabulary]
+    counts: Ints  # scratch of the same shape, all zero between rows
+    thread_count: int
+
+
+def sample(job: Sampling) -> None:
+    in_parallel(_sample_row, job, job.row_count, job.thread_count)
+    # Rows of one slot read each other's history, so it must not change while they run.
+    for index in range(job.row_count):
+        row = job.rows + index * _ROW_WIDTH
+        if row[Row.MODE.value] != Mode.SCORE.value:
+            token = job.outcomes[index * _OUTCOME_WIDTH + Outcome.TOKEN.value]
+            job.history[row[Row.SLOT.value] * job.history_width + row[Row.POSITION.value] + 1] = token
+
+
+@routine
+def _sample_row(job: Sampling, index: int, thread: int) -> None:
+    row, logits, size = job.rows + index * _ROW_WIDTH, job.logits + index * job.logit_stride, job.vocab_size
+    slot, position, top_count = row[Row.SLOT.value], row[Row.POSITION.value], row[Row.TOP_COUNT.value]
+    scratch_offset = thread * -(-size // WIDTH) * WIDTH
+    scores, counts = job.scores + scratch_offset, job.counts + scratch_offset
+    top_ids, top_logprobs = job.top_ids + index * job.top_width, job.top_logprobs + index * job.top_width
+
+    status = Status.OK.value if copy_finite(logits, size, scores) else Status.NOT_FINITE.value
+    token, highest = best(scores, size)
+    log_mass = math.log(mass_above(scores, size, float32(-math.inf), highest))
+    if top_count:
+        list_best(scores, size, top_count, top_ids, top_logprobs)
+        for place in range(top_count):
+            top_logprobs[place] = top_logprobs[place] - highest - log_mass
+
+    reals = job.reals + slot * _REAL_WIDTH
+    if status != Status.OK.value:
+        token = 0
+    elif row[Row.MODE.value] == Mode.SCORE.value:
+        token = job.history[slot * job.history_width + position + 1]
+    else:
+        if _adjust(job, row, scores, counts):
+            token = best(scores, size)[0]
+        if scores[token] == -math.inf:
+            status, token = Status.NOTHING_ALLOWED.value, 0
+        elif reals[Real.TEMPERATURE.value] != 0:
+            token = draw(scores, size, token, reals, job.wholes + slot * _WHOLE_WIDTH, position)
+
+    outcome = job.outcomes + index * _OUTCOME_WIDTH
+    outcome[Outcome.STATUS.value], outcome[Outcome.TOKEN.value] = status, token
+    outcome[Outcome.RANK.value] = 1 + (
+        count_above(logits, size, logits[token]) if logits[token] != highest else 0
+    )
+    job.logprobs[index] = logits[token] - highest - log_mass
+
+
+@routine
+def _adjust(job: Sampling, row: Ints, scores: Floats, counts: Ints) -> bool:
+    """Apply the biases, the mask and the penalties, and return whether there were any."""
+    slot, bias_count = row[Row.SLOT.value], row[Row.BIAS_COUNT.value]
+    for at in range(slot * job.bias_width, slot * job.bias_width + bias_count):
+        scores[job.bias_ids[at]] += job.bias_values[at]
+    masked = row[Row.MODE.value] == Mode.SAMPLE_MASKED.value
+    if masked:
+        apply_mask(scores, job.vocab_size, job.masks + slot * job.mask_width)
+
+    reals = job.reals + slot * _REAL_WIDTH
+    repetition = reals[Real.REPETITION_PENALTY.value]
+    frequency, presence = reals[Real.FREQUENCY_PENALTY.value], reals[Real.PRESENCE_PENALTY.value]
+    if repetition == 1 and frequency == 0 and presence == 0:
+        return masked or bias_count > 0
+    history, length = job.history + slot * job.history_width, row[Row.POSITION.value] + 1
+    prompt_length = job.wholes[slot * _WHOLE_WIDTH + Whole.PROMPT_LENGTH.value]
+    for at in range(length):  # an id that was seen counts 1, and 1 more each time that it was generated
+        counts[history[at]] = max(counts[history[at]], 1) + (at >= prompt_length)
+    for at in range(length):
+        token = history[at]
+        if counts[token]:
+            score = scores[token] / repetition if scores[token] > 0 else scores[token] * repetition
+            if counts[token] > 1:
+                score = score - float32(counts[token] - 1) * frequency - presence
+            scores[token], counts[token] = score, 0
+    return True

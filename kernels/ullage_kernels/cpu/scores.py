@@ -1,0 +1,121 @@
+"""Passes over one row of scores: float32, padded with -inf to a multiple of WIDTH."""
+
+import math
+
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from ullage_kernels.cpu.functions import exp
+from ullage_kernels.cpu.language.compiling import routine
+from ullage_kernels.cpu.language.pointers import Floats, Ints
+from ullage_kernels.cpu.language.tiles import (
+    fma,
+    from_bits,
+    full,
+    lane_bits,
+    lane_max,
+    lane_numbers,
+    lane_sum,
+    larger,
+    where,
+)
+from ullage_kernels.cpu.language.transfers import load, load_first, store
+
+WIDTH = 32
+_RUN = 32 * WIDTH
+_INFINITY_BITS = 0x7F80_0000
+
+
+@routine
+def copy_finite(logits: Floats, size: int, scores: Floats) -> bool:
+    """Copy and pad a row of logits, and return whether all are finite."""
+    poison = full(1, WIDTH, 0.0)
+    for at in range(0, size, WIDTH):
+        row = load_first(logits + at, size - at, WIDTH)
+        poison = fma(row, 0.0, poison)
+        store(scores + at, row)
+    for at in range(size, -(-size // WIDTH) * WIDTH):
+        scores[at] = -math.inf
+    return lane_sum(poison) == 0
+
+
+@routine
+def best(scores: Floats, size: int) -> tuple[int, float]:
+    """The lowest id of the highest score, and that score."""
+    highs = full(1, WIDTH, -math.inf)
+    for at in range(0, size, WIDTH):
+        highs = larger(load(scores + at, WIDTH), highs)
+    highest = lane_max(highs)
+    for at in range(0, size, WIDTH):
+        found = lane_bits(load(scores + at, WIDTH) == highest)
+        if found:
+            return at + trailing_zeros(found), highest
+    return 0, highest
+
+
+@routine
+def mass_above(scores: Floats, size: int, floor: float, highest: float) -> float:
+    """The sum of exp(score - highest) over scores above `floor`: runs in float32, their totals in float64."""
+    mass = 0.0
+    for run in range(0, size, _RUN):
+        totals = full(1, WIDTH, 0.0)
+        for at in range(run, min(run + _RUN, size), WIDTH):
+            row = load(scores + at, WIDTH)
+            if lane_bits(row > floor):
+                totals = totals + where(row > floor, exp(row - highest), 0.0)
+        mass += lane_sum(totals)
+    return mass
+
+
+@routine
+def count_above(scores: Floats, size: int, floor: float) -> int:
+    """Reads no padding, so it also serves for raw logits."""
+    counts, whole = full(1, WIDTH, 0.0), size - size % WIDTH
+    for at in range(0, whole, WIDTH):
+        counts = counts + where(load(scores + at, WIDTH) > floor, full(1, WIDTH, 1.0), 0.0)
+    count = int(lane_sum(counts))
+    for at in range(whole, size):
+        count += scores[at] > floor
+    return count
+
+
+@routine
+def floor_of_top(scores: Floats, size: int, count: int) -> float:
+    """The floor above which lie the `count` highest scores and their ties. No score may be above 0.
+
+    It bisects the bits of the floor's magnitude, which are ordered as the magnitudes are.
+    """
+    low, high = 0, _INFINITY_BITS  # too few scores are above -low
+    while high - low > 1:
+        middle = (low + high) // 2
+        found = count_above(scores, size, -lane_max(from_bits(full(1, 1, middle))))
+        if found < count:
+            low = middle
+        else:
+            high = middle
+            if found == count:
+                break
+    return -lane_max(from_bits(full(1, 1, high)))
+
+
+@routine
+def list_best(scores: Floats, size: int, count: int, ids: Ints, values: Floats) -> None:
+    """Write the `count` highest of finite scores, best first, by inserting the few that beat the last."""
+    for place in range(count):
+        ids[place], values[place] = 0, -math.inf
+    for at in range(0, size, WIDTH):
+        found = lane_bits(load(scores + at, WIDTH) > values[count - 1])
+        while found:
+            token, found = at + trailing_zeros(found), found & (found - 1)
+            if scores[token] > values[count - 1]:
+                place = count - 1
+                while place and scores[token] > values[place - 1]:
+                    ids[place], values[place] = ids[place - 1], values[place - 1]
+                    place -= 1
+                ids[place], values[place] = token, scores[token]
+
+
+@routine
+def apply_mask(scores: Floats, size: int, words: Ints) -> None:
+    for at in range(0, size, WIDTH):
+        allowed = (words[at // WIDTH] >> lane_numbers(WIDTH)) & 1
+        store(scores + at, where(allowed == 0, -math.inf, load(scores + at, WIDTH)))
