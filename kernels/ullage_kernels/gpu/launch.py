@@ -1,0 +1,35 @@
+"""The one place where a Triton kernel is launched, and the arithmetic of launch grids.
+
+Triton compiles a variant for each set of constants, and also for whether each pointer is aligned to 16
+bytes and whether each integer is 1 or a multiple of 16. So every argument that changes with the batch, or
+may be a slice of an index table, is listed in its kernel's `do_not_specialize`. Activations are not: they
+stay aligned at any row so long as a row is a multiple of 16 bytes.
+
+Grids depend on shapes and `Batch.longest_chunk` alone, so a CUDA graph can replay them on other values.
+"""
+
+from typing import Any
+
+# Process-wide, as is the cache of Triton's that it mirrors.
+_variants: set[object] = set()
+
+
+def run(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
+    # Fused multiply-adds stop being the default in Triton 3.10.
+    variant = kernel[grid](*arguments, enable_fp_fusion=True, **constants)
+    if variant is not None:  # the interpreter compiles nothing
+        _variants.add(variant)
+
+
+def compiled_variant_count() -> int:
+    """How many kernel variants this process has compiled, or loaded from Triton's cache on disk."""
+    return len(_variants)
+
+
+def tile_count(size: int, tile_size: int) -> int:
+    return -(-size // tile_size)
+
+
+def padded(size: int) -> int:
+    """The least power of two that holds `size`, since Triton's tiles have no other lengths."""
+    return 1 << (size - 1).bit_length()

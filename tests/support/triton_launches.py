@@ -1,0 +1,70 @@
+"""Record the GPU set's launches instead of running them, and compile them for a GPU that is not there."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from ullage_kernels.gpu import launch
+
+# The most that one thread block may ask for, by compute capability.
+SHARED_MEMORY_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: triton.JITFunction
+    grid: tuple
+    arguments: tuple
+    constants: dict
+
+    @property
+    def name(self):
+        return self.kernel.__name__.lstrip("_")
+
+    def variant(self):
+        """What Triton's cache of compiled kernels is keyed on, worked out by Triton's own binder."""
+        _, _, specialization, options = self._bind(90)
+        return self.name, tuple(specialization), str(options)
+
+    def compile(self, capability):
+        """Do what `JITFunction.run` does on a miss, for a target of our choosing."""
+        backend, *binding = self._bind(capability)
+        options, signature, constexprs, attributes = self.kernel._pack_args(backend, self.constants, *binding)
+        source = ASTSource(self.kernel, signature, constexprs, attributes)
+        return triton.compile(source, target=backend.target, options=options.__dict__)
+
+    def _bind(self, capability):
+        backend = make_backend(GPUTarget("cuda", capability, 32))
+        binder = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
+        return backend, *binder(*self.arguments, **self.constants)
+
+
+@contextmanager
+def recorded_launches():
+    """Stub the launch itself and nothing else. Meta tensors will do as arguments."""
+    launches = []
+
+    def record(kernel, grid, *arguments, **constants):
+        launches.append(Launch(kernel, grid, arguments, {**constants, "enable_fp_fusion": True}))
+
+    with mock.patch.object(launch, "run", record):
+        yield launches
+
+
+def register_use(compiled):
+    """The registers of a thread, and the bytes that it spills to its stack."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack_bytes = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return int(registers), int(stack_bytes)
