@@ -10,7 +10,7 @@ class LoadError(Exception):
 class RequestError(Exception):
     """The end of a request that gave no complete answer. `code` is stable and meant for programs."""
 
-    code: ClassVar[str]
+    code: ClassVar[str] = "internal"
 
 
 class InvalidRequestError(RequestError):

@@ -1,0 +1,54 @@
+"""The one set of bounds behind the memory plan, admission and the scheduler, so that they cannot disagree."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ullage.config.checkpoint import Checkpoint
+from ullage.config.settings import Settings
+
+DeviceKind = Literal["cpu", "cuda"]
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+MAX_SAMPLES = 128
+MAX_LOGIT_BIASES = 512
+MAX_STOP_IDS = 128
+MAX_RESERVED_IDS = 384  # the checkpoint's end-of-sequence ids, and gaps in the tokenizer's numbering
+MAX_BIASES = MAX_LOGIT_BIASES + MAX_STOP_IDS + MAX_RESERVED_IDS
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    vocab_size: int  # ids that both the tokenizer and the model know
+    max_logprobs: int
+    max_queued_requests: int  # beyond `max_num_seqs`
+    max_queued_bytes: int
+
+    def blocks_for(self, token_count: int) -> int:
+        return -(-token_count // self.block_size)
+
+    @property
+    def blocks_per_sequence(self) -> int:
+        return self.blocks_for(self.max_model_len)
+
+
+def resolve_limits(settings: Settings, checkpoint: Checkpoint, device: DeviceKind, vocab_size: int) -> Limits:
+    """Fill in what the operator left unset."""
+    on_cpu = device == "cpu"
+    # Running streams wait for one chunk of a newcomer's prompt. A CPU is near its peak rate by 256 tokens.
+    token_budget = settings.max_num_batched_tokens or max(256 if on_cpu else 8192, settings.max_num_seqs or 0)
+    return Limits(
+        max_model_len=settings.max_model_len or checkpoint.decoder.max_positions,
+        max_num_seqs=min(settings.max_num_seqs or (64 if on_cpu else 256), token_budget),
+        max_num_batched_tokens=token_budget,
+        block_size=settings.block_size,
+        vocab_size=vocab_size,
+        max_logprobs=min(settings.max_logprobs, vocab_size),
+        max_queued_requests=settings.max_queued_requests,
+        max_queued_bytes=settings.max_queued_bytes or (128 * MIB if on_cpu else 2 * GIB),
+    )

@@ -1,0 +1,83 @@
+"""Tensor parallelism on torch.distributed: NCCL on GPUs and gloo on CPU, in planned buffers."""
+
+import os
+from datetime import timedelta
+
+import torch
+from torch import Tensor, distributed
+
+from ullage_kernels.interface import Reserve
+
+# The supervisor decides when a rank is hung, and can name it, so the library must never time out first.
+_NEVER = timedelta(days=1)
+
+
+def join_ranks(rendezvous_path: str, rank: int, size: int, device: torch.device) -> None:
+    """Meet through a file that only this user can read. The links between ranks are on loopback."""
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    store = distributed.FileStore(rendezvous_path, size)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
+
+
+def smallest(value: int) -> int:
+    """The least of every rank's value. It is also a barrier. For start-up only: it allocates."""
+    if not distributed.is_initialized():
+        return value
+    values = torch.tensor([value])
+    distributed.all_reduce(values, distributed.ReduceOp.MIN)
+    return int(values)
+
+
+def largest(value: int) -> int:
+    return -smallest(-value)
+
+
+class DistributedGroup:
+    """With a `sums` shape, partial sums are gathered and added in rank order.
+
+    gloo's own all-reduce adds in an order that depends on an element's place in the buffer, so a token's
+    result would depend on its batch.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        sums: tuple[int, int] | None,
+        logits: tuple[int, int],
+        dtype: torch.dtype,
+        reserve: Reserve,
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        part_size = max(logits[0] * logits[1], sums[0] * sums[1] if sums else 0)
+        self._parts = reserve("collectives", (size * part_size,), dtype)
+        self._columns = reserve("collectives", (logits[0], size, logits[1]), dtype)
+
+    def all_reduce(self, x: Tensor) -> None:
+        if x.is_cuda:
+            distributed.all_reduce(x)
+            return
+        first, second, *rest = self._gather(x)
+        torch.add(first, second, out=x)
+        for part in rest:
+            x += part
+
+    def gather_columns(self, part: Tensor) -> Tensor:
+        return self._columns[: len(part)].copy_(self._gather(part).transpose(0, 1)).flatten(1)
+
+    def _gather(self, x: Tensor) -> Tensor:
+        parts = self._parts[: self.size * x.numel()].view(self.size, *x.shape)
+        if x.is_cuda:
+            distributed.all_gather_into_tensor(parts, x)
+            return parts
+        # gloo's all-gather allocates a buffer of its own; its sends and receives work in place.
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        transfers = [distributed.irecv(parts[peer], peer) for peer in peers]
+        transfers += [distributed.isend(x, peer) for peer in peers]
+        parts[self.rank].copy_(x)
+        for transfer in transfers:
+            assert transfer is not None
+            transfer.wait()
+        return parts

@@ -1,0 +1,109 @@
+"""One rank's life: start, then follow the stub's commands (rank 0) or rank 0's plans (the others)."""
+
+import time
+from functools import partial
+
+from ullage.config.limits import resolve_limits
+from ullage.execution.blueprint import Blueprint, kernels_for
+from ullage.execution.channel import Channel
+from ullage.execution.collectives import join_ranks
+from ullage.execution.constraints import constrain
+from ullage.execution.devices import choose_device, open_device
+from ullage.execution.grammars import Grammars
+from ullage.execution.loop import StepLoop
+from ullage.execution.startup import start_runner
+from ullage.memory.device import ShortOfMemoryError
+from ullage.memory.seal import Seal
+from ullage.messages.engine import Command, LoadFailed, Placement, Ready, Start
+from ullage.messages.errors import LoadError
+from ullage.messages.steps import Runner, StepPlan, StepResult
+from ullage.scheduling.block_pool import BlockPool
+from ullage.scheduling.scheduler import Policy, Scheduler
+
+_SEAL_CHECK_SECONDS = 1.0
+
+
+def run_rank(placement: Placement) -> None:
+    stub = Channel(placement.stub_descriptor, Command)
+    peers = [Channel(descriptor, StepPlan) for descriptor in placement.peer_descriptors]
+    start: Start = stub.receive()
+    settings, frozen = start.settings, start.frozen_plan
+    try:
+        kind = frozen.device if frozen else choose_device(settings)
+        limits = (
+            frozen.limits if frozen else resolve_limits(settings, start.checkpoint, kind, start.vocab_size)
+        )
+        memory = open_device(kind, settings, limits, start.device_index, placement.rank, placement.root_pid)
+        if placement.rendezvous_path:
+            join_ranks(
+                placement.rendezvous_path, placement.rank, settings.tensor_parallel_size, memory.device
+            )
+        grammars = Grammars(start) if placement.rank == 0 else None  # before the profile, which must count it
+        blueprint = Blueprint(settings, start.checkpoint, limits, kind, kernels_for(kind), placement.rank)
+        ready = start_runner(blueprint, memory, frozen)
+    except LoadError as error:
+        stub.send(LoadFailed(str(error), isinstance(error, ShortOfMemoryError)))
+        stub.receive()  # until killed: leaving now would make the other ranks fail with a less useful reason
+        return
+
+    watch = _SealWatch(Seal(memory), stub)
+    if grammars is None:
+        _follow(peers[0], ready.runner, watch)
+        return
+    policy = Policy(
+        settings.enable_prefix_caching,
+        settings.speculative_config,
+        partial(constrain, grammars, limits.vocab_size),
+    )
+    scheduler = Scheduler(ready.plan.limits, BlockPool(ready.plan.block_count), policy)
+    loop = StepLoop(scheduler, _Leader(ready.runner, peers), stub.send)
+    stub.send(Ready(ready.plan, ready.slowest_step_seconds))
+    while True:
+        while command := stub.receive(wait=not loop.has_work):
+            loop.obey(command)
+        loop.step()
+        watch.check(now=not loop.has_work)
+
+
+def _follow(leader: Channel, runner: Runner, watch: "_SealWatch") -> None:
+    in_flight = 0
+    while True:
+        plan: StepPlan = leader.receive()
+        while in_flight > plan.steps_in_flight:
+            runner.collect()
+            in_flight -= 1
+        runner.launch(plan)
+        in_flight += 1
+        watch.check(now=False)
+
+
+class _Leader:
+    """Rank 0's runner, which passes each plan on to the other ranks."""
+
+    def __init__(self, runner: Runner, followers: list[Channel]) -> None:
+        self._runner = runner
+        self._followers = followers
+        self.asynchronous = runner.asynchronous
+
+    def launch(self, plan: StepPlan) -> None:
+        for follower in self._followers:
+            follower.send(plan)
+        self._runner.launch(plan)
+
+    def collect(self) -> StepResult:
+        return self._runner.collect()
+
+
+class _SealWatch:
+    """Reads the seal's counters about once a second while there is work, and when the work ends."""
+
+    def __init__(self, seal: Seal, stub: Channel) -> None:
+        self._seal = seal
+        self._stub = stub
+        self._due = 0.0
+
+    def check(self, *, now: bool) -> None:
+        if now or time.monotonic() >= self._due:
+            self._due = time.monotonic() + _SEAL_CHECK_SECONDS
+            if breach := self._seal.new_breach():
+                self._stub.send(breach)

@@ -1,0 +1,71 @@
+"""Turns a step's chunks into the per-token and per-row indices that the kernels read."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ullage.config.limits import Limits
+from ullage.memory.arena import Buffers
+from ullage.messages.steps import Chunk
+from ullage_kernels.sampling_tables import Mode, Row
+
+
+class StepShape(NamedTuple):
+    """All that the host needs to know to issue a step's device work."""
+
+    token_count: int
+    chunk_count: int
+    row_count: int
+    longest_chunk: int
+
+
+class StepInputs:
+    """Indices at fixed addresses, as graphs need, sent in one copy.
+
+    There are two staging buffers, so that one can be filled while the other's copy is still queued.
+    """
+
+    def __init__(self, limits: Limits, buffers: Buffers) -> None:
+        tokens = -(-limits.max_num_batched_tokens // 4) * 4  # keeps each part 16-byte aligned
+        self._sizes = [tokens, tokens, tokens, tokens, tokens * len(Row), limits.max_num_seqs + 1]
+        self._history_width = limits.max_model_len + 1
+        shape = (sum(self._sizes),)
+        self._staging = [buffers.section("staging")("step inputs", shape, torch.int32) for _ in range(2)]
+        self._device = buffers.section("activations")("step inputs", shape, torch.int32)
+        parts: list[Tensor] = list(self._device.split(self._sizes))
+        self.slots, self.positions, self.history_indices, self.row_tokens, rows, self.chunk_starts = parts
+        self.rows = rows.view(tokens, len(Row))
+
+    def upload(self, chunks: list[Chunk]) -> StepShape:
+        self._staging.reverse()
+        staging = self._staging[0]
+        parts = np.split(staging.numpy(), np.cumsum(self._sizes[:-1]))
+        slots, positions, history_indices, row_tokens, flat_rows, chunk_starts = parts
+
+        table = np.fromiter(chain.from_iterable(chunks), np.int32).reshape(len(chunks), -1)
+        slot, start, count, row_count, sample_count, score_top, sample_top, bias_count, masked = table.T
+        ends = count.cumsum()
+        token_count = int(ends[-1])
+        chunk_starts[1 : len(chunks) + 1] = ends
+        slots[:token_count] = slot.repeat(count)
+        positions[:token_count] = np.arange(token_count) + (start - ends + count).repeat(count)
+        history_indices[:token_count] = slots[:token_count] * self._history_width + positions[:token_count]
+
+        owner = np.arange(len(chunks)).repeat(row_count)
+        from_end = row_count.cumsum()[owner] - np.arange(len(owner))  # 1 for a chunk's last row
+        samples = from_end <= sample_count[owner]
+        row_tokens[: len(owner)] = tokens = ends[owner] - from_end
+        rows = flat_rows.reshape(-1, len(Row))[: len(owner)]
+        rows[:, Row.SLOT] = slot[owner]
+        rows[:, Row.POSITION] = positions[tokens]
+        rows[:, Row.MODE] = np.where(
+            samples, np.where(masked, Mode.SAMPLE_MASKED, Mode.SAMPLE)[owner], Mode.SCORE
+        )
+        rows[:, Row.BIAS_COUNT] = bias_count[owner]
+        rows[:, Row.TOP_COUNT] = np.where(samples, sample_top[owner], score_top[owner])
+
+        self._device.copy_(staging, non_blocking=True)
+        return StepShape(token_count, len(chunks), len(owner), int(count.max()))

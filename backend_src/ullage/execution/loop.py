@@ -1,0 +1,40 @@
+"""The step loop of rank 0, apart from its sockets."""
+
+from collections.abc import Callable
+
+from ullage.messages.engine import Abort, StepReport, Submit
+from ullage.messages.steps import Runner
+from ullage.scheduling.scheduler import Scheduler
+
+
+class StepLoop:
+    def __init__(self, scheduler: Scheduler, runner: Runner, report: Callable[[StepReport], None]) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._report = report
+
+    @property
+    def has_work(self) -> bool:
+        return self._scheduler.has_work
+
+    def obey(self, command: Submit | Abort) -> None:
+        if isinstance(command, Submit):
+            for sequence in command.sequences:
+                self._scheduler.add(sequence)
+            return
+        for sequence_id in command.sequence_ids:
+            self._scheduler.abort(sequence_id)
+        if not self.has_work:  # no step will follow to say that the blocks are free
+            self._report(StepReport([], self._scheduler.occupancy()))
+
+    def step(self) -> None:
+        """Launch a step, and complete all that are in flight but one that the next may overlap."""
+        scheduler = self._scheduler
+        plan = scheduler.schedule()
+        assert plan or scheduler.steps_in_flight, "there is work, yet nothing can advance"
+        if plan:
+            self._runner.launch(plan)
+        left_in_flight = 1 if plan and self._runner.asynchronous and scheduler.may_overlap else 0
+        while scheduler.steps_in_flight > left_in_flight:
+            deltas = scheduler.complete(self._runner.collect())
+            self._report(StepReport(deltas, scheduler.occupancy()))

@@ -1,0 +1,43 @@
+"""The entry point of an engine process. It ties itself to its parent before the slow imports begin."""
+
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from msgspec import json
+
+from ullage.execution.channel import ChannelClosedError
+from ullage.messages.engine import Placement
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    placement = json.decode(sys.argv[1], type=Placement)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != placement.parent_pid:
+        return  # the parent died before the signal was armed
+    # A service manager signals every process at once, and streams cannot drain without their engine.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # the supervisor asks for the stacks of a hung rank
+    logging.basicConfig(format=f"[ullage rank {placement.rank}] %(levelname)s %(message)s")
+    logging.getLogger("ullage").setLevel(logging.INFO)
+
+    from ullage.execution.engine import run_rank
+
+    with suppress(ChannelClosedError):
+        run_rank(placement)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BaseException:
+        logging.exception("The engine failed")
+        os._exit(1)  # an orderly exit could wait for ever on a collective or a device
+    os._exit(0)

@@ -1,0 +1,88 @@
+"""One step on one rank: from a plan, through the model, to sampled rows."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ullage.config.limits import Limits
+from ullage.execution.graphs import Capture, DecodeGraphs, bucket_sizes
+from ullage.execution.inputs import StepInputs, StepShape
+from ullage.execution.results import StepResults
+from ullage.execution.slots import SlotTables
+from ullage.memory.arena import Buffers
+from ullage.messages.steps import Chunk, StepPlan, StepResult
+from ullage.models.decoder import Decoder
+from ullage_kernels.interface import Batch, Kernels
+
+
+class ModelRunner:
+    def __init__(self, decoder: Decoder, kernels: Kernels, limits: Limits, buffers: Buffers) -> None:
+        self.decoder = decoder
+        self._kernels = kernels
+        self._limits = limits
+        self._slots = SlotTables(limits, buffers)
+        self._inputs = StepInputs(limits, buffers)
+        self._results = StepResults(limits, buffers)
+        reserve = buffers.section("activations")
+        self._ids = reserve("step inputs", (limits.max_num_batched_tokens,), torch.int32)
+        tile = (kernels.bounds.sampler_rows, decoder.spec.hidden_size)
+        self._tile = reserve("rows for logits", tile, kernels.activation_dtype)
+        self._padding = Chunk(self._slots.spare_slot, 0, 1, 1, 0, 0, 0, 0, False)
+        self.detach()
+
+    @property
+    def asynchronous(self) -> bool:
+        return self._ids.is_cuda
+
+    def attach(self, caches: list[Tensor], capture: Capture | None) -> None:
+        """Use this KV pool. Graphs hold its addresses, so they are captured now."""
+        self._caches = caches
+        if capture is None:
+            return
+        replays = {}
+        for size in reversed(bucket_sizes(self._limits.max_num_seqs)):
+            replays[size] = capture(partial(self._compute, self._inputs.upload([self._padding] * size)))
+        self._graphs = DecodeGraphs(replays)
+
+    def detach(self) -> None:
+        self._caches = []
+        self._graphs = DecodeGraphs({})
+
+    def launch(self, plan: StepPlan) -> None:
+        self._slots.update(plan)
+        chunks = plan.chunks
+        graph = self._graphs.fitting(len(chunks))
+        if graph and all(chunk.token_count == 1 for chunk in chunks):
+            size, replay = graph
+            self._inputs.upload(chunks + [self._padding] * (size - len(chunks)))
+            replay()
+            self._results.download(chunks, len(chunks))
+        else:
+            shape = self._inputs.upload(chunks)
+            self._compute(shape)
+            self._results.download(chunks, shape.row_count)
+
+    def collect(self) -> StepResult:
+        return self._results.read()
+
+    def _compute(self, shape: StepShape) -> None:
+        """Issue the device work. It depends on the shape alone, never on a value that the device holds."""
+        inputs, tokens = self._inputs, slice(shape.token_count)
+        batch = Batch(
+            inputs.slots[tokens],
+            inputs.positions[tokens],
+            inputs.chunk_starts[: shape.chunk_count + 1],
+            self._slots.block_table,
+            shape.longest_chunk,
+        )
+        history = self._slots.sampler.history.view(-1)
+        ids = torch.index_select(history, 0, inputs.history_indices[tokens], out=self._ids[tokens])
+        hidden = self.decoder.forward(self.decoder.embed(ids, batch), batch, self._caches)
+
+        # Logits are as wide as the vocabulary, so they exist only a tile of rows at a time.
+        for first in range(0, shape.row_count, len(self._tile)):
+            rows = slice(first, min(first + len(self._tile), shape.row_count))
+            tile = torch.index_select(hidden, 0, inputs.row_tokens[rows], out=self._tile[: rows.stop - first])
+            logits = self.decoder.logits(tile)
+            self._kernels.sample(logits, inputs.rows[rows], self._slots.sampler, self._results.rows(rows))

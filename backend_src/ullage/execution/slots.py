@@ -1,0 +1,77 @@
+"""What the device keeps about each seated sequence: its tokens, its blocks and how it samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from ullage.config.limits import MAX_BIASES, Limits
+from ullage.memory.arena import Buffers
+from ullage.messages.steps import Seat, StepPlan
+from ullage_kernels.sampling_tables import Real, SamplerTables, Whole
+
+
+class SlotTables:
+    """A row for each slot, and a spare row for the padding of CUDA graphs.
+
+    Updates go through a staging twin of each table. No copy can be overtaken by a later write to its
+    source: a slot is reseated only after its steps have completed, block ids are only appended, and steps
+    with masks or drafts do not overlap.
+    """
+
+    def __init__(self, limits: Limits, buffers: Buffers) -> None:
+        self.spare_slot = limits.max_num_seqs
+
+        def table(name: str, width: int, dtype: torch.dtype) -> _Table:
+            return _Table(buffers, name, (self.spare_slot + 1, width), dtype)
+
+        self._blocks = table("block tables", limits.blocks_per_sequence, torch.int32)
+        self._history = table("token histories", limits.max_model_len + 1, torch.int32)
+        self._reals = table("sampling options", len(Real), torch.float32)
+        self._wholes = table("sampling options", len(Whole), torch.int32)
+        self._bias_ids = table("sampling options", MAX_BIASES, torch.int32)
+        self._bias_values = table("sampling options", MAX_BIASES, torch.float32)
+        self._masks = table("grammar masks", -(-limits.vocab_size // 32), torch.int32)
+        self.block_table = self._blocks.device
+        self.sampler = SamplerTables(
+            self._history.device,
+            self._reals.device,
+            self._wholes.device,
+            self._bias_ids.device,
+            self._bias_values.device,
+            self._masks.device,
+        )
+
+    def update(self, plan: StepPlan) -> None:
+        for seat in plan.seats:
+            self._seat(seat)
+        for slot, first_index, blocks in plan.blocks:
+            self._blocks.write(slot, first_index, blocks)
+        for slot, first_position, drafts in plan.drafts:
+            self._history.write(slot, first_position, drafts)
+        for slot, mask in plan.masks:
+            self._masks.write(slot, 0, np.frombuffer(mask, dtype=np.int32))
+
+    def _seat(self, seat: Seat) -> None:
+        sampling = seat.sampling
+        seed = np.array([seat.seed], dtype="<u8").view("<i4")
+        self._history.write(seat.slot, 0, seat.tokens)
+        self._reals.write(seat.slot, 0, [getattr(sampling, column.name.lower()) for column in Real])
+        self._wholes.write(seat.slot, 0, [max(0, sampling.top_k), seat.prompt_length, *seed])
+        if seat.biases:
+            ids, values = zip(*seat.biases, strict=True)
+            self._bias_ids.write(seat.slot, 0, ids)
+            self._bias_values.write(seat.slot, 0, values)
+
+
+class _Table:
+    def __init__(self, buffers: Buffers, name: str, shape: tuple[int, int], dtype: torch.dtype) -> None:
+        self.device = buffers.section("sequences")(name, shape, dtype)
+        self._staging = buffers.section("staging")("sequence tables", shape, dtype)
+
+    def write(self, slot: int, start: int, values: Sequence[ArrayLike] | np.ndarray) -> None:
+        span = slice(start, start + len(values))
+        staged = self._staging[slot, span]
+        staged.numpy()[:] = values
+        self.device[slot, span].copy_(staged, non_blocking=True)

@@ -1,0 +1,76 @@
+"""From a blueprint to a runner ready to be sealed: plan, hold, load, profile, and only then the pool."""
+
+import gc
+from dataclasses import dataclass
+
+import torch
+from msgspec.structs import replace
+
+from ullage.execution.blueprint import Blueprint
+from ullage.execution.checks import check_graphs, check_kernels_on, require_passed
+from ullage.execution.collectives import largest, smallest
+from ullage.execution.graphs import Capture, capture_cuda_graph
+from ullage.execution.runner import ModelRunner
+from ullage.memory.arena import Arena
+from ullage.memory.cgroups import Cgroups
+from ullage.memory.device import DeviceMemory
+from ullage.memory.profiler import profile, warm_up
+from ullage.messages.plan import MemoryPlan
+from ullage.models.weights import load_weights
+
+
+@dataclass(frozen=True)
+class ReadyRunner:
+    runner: ModelRunner
+    plan: MemoryPlan
+    slowest_step_seconds: float
+
+
+def start_runner(blueprint: Blueprint, memory: DeviceMemory, frozen_plan: MemoryPlan | None) -> ReadyRunner:
+    """Every rank runs this in step. With a frozen plan there is no profile, and the pool can only shrink."""
+    on_gpu = blueprint.device == "cuda"
+    capture: Capture | None = capture_cuda_graph if on_gpu and not blueprint.settings.enforce_eager else None
+    if on_gpu and frozen_plan is None:
+        require_passed(check_kernels_on(blueprint, memory.device))
+        memory.release_unused()
+
+    # What cannot fit even before the libraries take their share is refused before anything is allocated.
+    _size_pool(blueprint, memory, frozen_plan, runtime_bytes=_used_bytes(memory))
+    runner = blueprint.build(Arena(blueprint.ledger, memory))
+    torch.set_num_threads(blueprint.bounds.thread_count)
+    load_weights(runner.decoder, blueprint.checkpoint)
+    torch.set_num_threads(1)  # what torch does in a step is too small to share out
+    memory.release_unused()
+
+    runner.attach(blueprint.pool_shape.allocate(1, memory), capture)
+    if frozen_plan is None:
+        slowest_seconds = profile(runner, blueprint.limits, lambda: _used_bytes(memory))
+    else:
+        slowest_seconds = warm_up(runner, blueprint.limits)
+    runtime_bytes = blueprint.sizing.runtime_bytes(_used_bytes(memory))
+    plan = _size_pool(blueprint, memory, frozen_plan, runtime_bytes)
+
+    runner.detach()
+    memory.release_unused()
+    caches = blueprint.pool_shape.allocate(plan.block_count, memory)
+    if capture and frozen_plan is None:
+        require_passed([check_graphs(runner, caches, capture, plan.limits)])
+    runner.attach(caches, capture)
+    gc.collect()
+    gc.freeze()  # a full collection would otherwise walk torch's objects in the middle of a step
+    return ReadyRunner(runner, replace(plan, measured_bytes=_used_bytes(memory)), slowest_seconds)
+
+
+def _size_pool(
+    blueprint: Blueprint, memory: DeviceMemory, frozen_plan: MemoryPlan | None, runtime_bytes: int
+) -> MemoryPlan:
+    budget_bytes = smallest(memory.budget_bytes())
+    sizing = blueprint.sizing
+    if frozen_plan is None:
+        return sizing.plan(budget_bytes, capped=sizing.is_capped(Cgroups()), runtime_bytes=runtime_bytes)
+    return sizing.replan(frozen_plan, budget_bytes)
+
+
+def _used_bytes(memory: DeviceMemory) -> int:
+    smallest(0)  # on CPU each rank measures them all, so all must have got this far
+    return largest(memory.used_bytes())

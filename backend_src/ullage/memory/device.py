@@ -1,0 +1,43 @@
+"""What differs between host memory and a GPU's, as far as the plan and the seal care."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from ullage.messages.errors import LoadError
+
+
+class ShortOfMemoryError(LoadError):
+    """A replacement engine that meets this keeps trying: a neighbour may give the memory back."""
+
+
+class DeviceMemory(ABC):
+    device: torch.device
+
+    @abstractmethod
+    def allocate(self, byte_count: int) -> Tensor:
+        """Zeroed bytes on the device, touched so that they are really held."""
+
+    @abstractmethod
+    def allocate_staging(self, byte_count: int) -> Tensor:
+        """Zeroed host bytes that the device can copy to and from without a wait."""
+
+    @abstractmethod
+    def used_bytes(self) -> int:
+        """All that counts against the budget now, whoever allocated it."""
+
+    @abstractmethod
+    def budget_bytes(self) -> int:
+        """The most that may be used: what is used already and what is free, within every limit."""
+
+    @abstractmethod
+    def release_unused(self) -> None:
+        """Give back what an allocator has kept from buffers that are gone."""
+
+    @abstractmethod
+    def allocation_count(self) -> int:
+        """A counter, cheap to read, that a step moves only by allocating."""
+
+    @abstractmethod
+    def compilation_count(self) -> int: ...

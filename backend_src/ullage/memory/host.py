@@ -1,0 +1,78 @@
+"""Host memory, counted over the whole process tree as a container's limit would count it."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from numba.core import event
+from torch import Tensor
+
+from ullage.config.limits import MIB
+from ullage.memory.cgroups import Cgroups
+from ullage.memory.device import DeviceMemory, ShortOfMemoryError
+from ullage.memory.machine import host_budget_bytes, tree_pss_bytes
+from ullage.messages.plan import format_bytes
+
+_GROWTH_UNIT_BYTES = 64 * MIB
+
+
+class HostMemory(DeviceMemory):
+    device = torch.device("cpu")
+
+    def __init__(self, root_pid: int, limit_bytes: int | None, queue_bytes: int) -> None:
+        self._root_pid = root_pid
+        self._limit_bytes = limit_bytes
+        self._queue_bytes = queue_bytes
+        self._floor_bytes: int | None = None
+        self._compilations = _CompilationCounter()
+        event.register("numba:compile", self._compilations)
+
+    def allocate(self, byte_count: int) -> Tensor:
+        try:
+            region = mmap.mmap(-1, byte_count, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise ShortOfMemoryError(
+                f"The system refused {format_bytes(byte_count)} of memory ({error.strerror}). "
+                "Raise this process's address-space limit, or set `memory_limit` below it."
+            ) from error
+        with suppress(OSError):  # decoding streams every weight through the TLB
+            region.madvise(mmap.MADV_HUGEPAGE)
+        buffer = torch.frombuffer(region, dtype=torch.uint8)
+        buffer[:: mmap.PAGESIZE] = 0
+        return buffer
+
+    def allocate_staging(self, byte_count: int) -> Tensor:
+        return self.allocate(byte_count)
+
+    def used_bytes(self) -> int:
+        return tree_pss_bytes(self._root_pid)
+
+    def budget_bytes(self) -> int:
+        return host_budget_bytes(self.used_bytes(), self._limit_bytes, Cgroups())
+
+    def release_unused(self) -> None:
+        with suppress(AttributeError):  # glibc only
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def allocation_count(self) -> int:
+        """The host has no such counter, so count the growth that queued requests cannot explain."""
+        resident, file_backed = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+        anonymous_bytes = (resident - file_backed) * mmap.PAGESIZE
+        if self._floor_bytes is None:
+            self._floor_bytes = anonymous_bytes + self._queue_bytes
+        return max(0, anonymous_bytes - self._floor_bytes) // _GROWTH_UNIT_BYTES
+
+    def compilation_count(self) -> int:
+        return self._compilations.count
+
+
+class _CompilationCounter(event.Listener):
+    count = 0
+
+    def on_start(self, _: event.Event) -> None:
+        self.count += 1
+
+    def on_end(self, _: event.Event) -> None:
+        pass

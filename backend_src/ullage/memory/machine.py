@@ -1,0 +1,31 @@
+"""What this machine gives the process tree, and what the tree has taken."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ullage.memory.cgroups import Cgroups
+
+
+def tree_pss_bytes(root_pid: int) -> int:
+    """The proportional set size of a process and its descendants: shared pages are counted once."""
+    root = psutil.Process(root_pid)
+    total_kib = 0
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(OSError):  # it has just exited
+            lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+            total_kib += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return total_kib * 1024
+
+
+def host_budget_bytes(used_bytes: int, limit_bytes: int | None, cgroups: Cgroups) -> int:
+    bounds = [used_bytes + psutil.virtual_memory().available]
+    bounds += [cap.limit_bytes - max(0, cap.held_bytes - used_bytes) for cap in cgroups.memory_caps()]
+    return min(bounds if limit_bytes is None else [*bounds, limit_bytes])
+
+
+def usable_core_count(cgroups: Cgroups) -> int:
+    affinity = len(os.sched_getaffinity(0))
+    return min(affinity, cgroups.core_quota() or affinity)

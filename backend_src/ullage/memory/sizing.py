@@ -1,0 +1,135 @@
+"""The arithmetic that turns a budget into a number of KV blocks."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ullage.config.limits import GIB, MIB, DeviceKind, Limits
+from ullage.config.settings import Settings
+from ullage.memory.cgroups import Cgroups
+from ullage.memory.device import ShortOfMemoryError
+from ullage.messages.errors import LoadError
+from ullage.messages.plan import MemoryPlan, PlanLine, format_bytes
+
+CUDA_CONTEXT_BYTES = 512 * MIB
+_CUDA_LIBRARY_BYTES = 512 * MIB  # cuBLAS workspaces, loaded kernels and graphs
+_NCCL_BYTES = 512 * MIB
+_CUDA_MARGIN_BYTES = 512 * MIB  # cuBLAS loads a kernel the first time that a shape selects it
+
+_SERVER_PROCESS_BYTES = 600 * MIB  # tritonserver, the stubs, the gateway and the launcher
+_RANK_PROCESS_BYTES = 300 * MIB  # Python, torch and the compiled kernels
+_HOST_MARGIN_BYTES = 256 * MIB  # connections, tokenising, and processes that start after the engine
+_UNLIMITED_HOST_POOL_BYTES = 2 * GIB
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """All that is known of a deployment's memory before any is allocated."""
+
+    settings: Settings
+    device: DeviceKind
+    limits: Limits
+    buffers: list[PlanLine]
+    block_bytes: int
+
+    @property
+    def _sharing_ranks(self) -> int:
+        return self.settings.tensor_parallel_size if self.device == "cpu" else 1
+
+    @property
+    def buffer_bytes(self) -> int:
+        """What the arenas take from the budget. A GPU's staging buffers are in host memory."""
+        counted = [line for line in self.buffers if self.device == "cpu" or line.section != "staging"]
+        return self._sharing_ranks * sum(line.planned_bytes for line in counted)
+
+    def is_capped(self, cgroups: Cgroups) -> bool:
+        """Whether the budget is a limit that someone chose, rather than all of a laptop's free memory."""
+        return self.device == "cuda" or bool(self.settings.memory_limit or cgroups.memory_caps())
+
+    def plan(self, budget_bytes: int, *, capped: bool, runtime_bytes: int | None = None) -> MemoryPlan:
+        """Give the KV pool what is left, lowering an unset context length until one request fits.
+
+        `runtime_bytes` is what the profiler measured beyond the arenas.
+        """
+        limits = self.limits
+        wanted = limits.max_num_seqs * limits.blocks_per_sequence
+        wanted = min(wanted, self.settings.num_gpu_blocks_override or wanted)
+        if not capped:
+            modest = _UNLIMITED_HOST_POOL_BYTES // (self._sharing_ranks * self.block_bytes)
+            wanted = min(wanted, max(modest, limits.blocks_per_sequence))
+        return self._fit(
+            budget_bytes, self._overhead(runtime_bytes), wanted, self.settings.max_model_len is None
+        )
+
+    def replan(self, frozen: MemoryPlan, budget_bytes: int) -> MemoryPlan:
+        """The plan for a replacement engine: the same limits, and a smaller pool only if it must be."""
+        overhead = [line for line in frozen.lines if line.section == "overhead"]
+        return self._fit(budget_bytes, overhead, frozen.block_count, may_shorten=False)
+
+    def _fit(self, budget_bytes: int, overhead: list[PlanLine], wanted: int, may_shorten: bool) -> MemoryPlan:
+        limits = self.limits
+        fixed_bytes = self.buffer_bytes + sum(line.charged_bytes for line in overhead)
+        spare_count = 1
+        affordable = (budget_bytes - fixed_bytes) // (self._sharing_ranks * self.block_bytes) - spare_count
+        block_count = min(affordable, wanted)
+        if block_count < limits.blocks_per_sequence:
+            if block_count < 1 or not may_shorten:
+                raise self._refusal(budget_bytes, fixed_bytes, affordable)
+            limits = replace(limits, max_model_len=block_count * limits.block_size)
+
+        pool_bytes = (block_count + spare_count) * self.block_bytes
+        return MemoryPlan(
+            device=self.device,
+            rank_count=self.settings.tensor_parallel_size,
+            limits=limits,
+            budget_bytes=budget_bytes,
+            lines=(
+                *self.buffers,
+                *overhead,
+                PlanLine("kv", f"{block_count:,} blocks and a spare", pool_bytes),
+            ),
+            block_count=block_count,
+            total_bytes=fixed_bytes + self._sharing_ranks * pool_bytes,
+        )
+
+    def runtime_bytes(self, used_bytes: int) -> int:
+        """What a measurement, taken with the arenas held, leaves unexplained."""
+        return max(0, used_bytes - self.buffer_bytes)
+
+    def _overhead(self, runtime_bytes: int | None) -> list[PlanLine]:
+        rank_count = self.settings.tensor_parallel_size
+        if self.device == "cuda":
+            estimate = CUDA_CONTEXT_BYTES + _CUDA_LIBRARY_BYTES + (_NCCL_BYTES if rank_count > 1 else 0)
+            return [
+                PlanLine("overhead", "CUDA and libraries", estimate, True, runtime_bytes),
+                PlanLine("overhead", "margin", _CUDA_MARGIN_BYTES),
+            ]
+        estimate = _SERVER_PROCESS_BYTES + rank_count * _RANK_PROCESS_BYTES
+        return [
+            PlanLine("overhead", "processes", estimate, True, runtime_bytes),
+            PlanLine("overhead", "queued requests and replies", self.limits.max_queued_bytes),
+            PlanLine("overhead", "margin", _HOST_MARGIN_BYTES),
+        ]
+
+    def _refusal(self, budget_bytes: int, fixed_bytes: int, affordable: int) -> LoadError:
+        limits, override = self.limits, self.settings.num_gpu_blocks_override
+        needed = limits.blocks_per_sequence
+        request = f"One request of max_model_len {limits.max_model_len} needs {needed} blocks"
+        if override and override < needed and override <= affordable:
+            return LoadError(
+                f"{request}, but num_gpu_blocks_override gives {override} × {limits.block_size} = "
+                f"{override * limits.block_size} tokens. Raise it to {needed}, or lower max_model_len."
+            )
+        pool_bytes = (needed + 1) * self._sharing_ranks * self.block_bytes
+        lower = (
+            f"Lower max_model_len to {affordable * limits.block_size}"
+            if affordable > 0
+            else 'Use a smaller model, quantization "int8" or a lower max_num_batched_tokens'
+        )
+        setting = "memory_limit" if self.device == "cpu" else "gpu_memory_utilization or tensor_parallel_size"
+        return ShortOfMemoryError(
+            f"{request}: {format_bytes(pool_bytes)} + {format_bytes(self.buffer_bytes)} of weights and "
+            f"buffers + {format_bytes(fixed_bytes - self.buffer_bytes)} of overhead = "
+            f"{format_bytes(pool_bytes + fixed_bytes)}, but the budget is {format_bytes(budget_bytes)}. "
+            f"{lower}, free some memory, or raise {setting}."
+        )

@@ -1,0 +1,104 @@
+"""What the stub and the engine process tell each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ullage.config.checkpoint import Checkpoint
+from ullage.config.settings import Settings
+from ullage.messages.plan import MemoryPlan
+from ullage.messages.requests import FinishReason, SamplingParams, TokenScore
+
+Fault = Literal["not_finite", "nothing_allowed", "out_of_range"]
+
+
+class Placement(Struct, frozen=True, kw_only=True):
+    """A rank's one command-line argument: its place in the process tree."""
+
+    rank: int
+    parent_pid: int
+    root_pid: int  # `memory_limit` covers this process and all below it
+    stub_descriptor: int
+    peer_descriptors: list[int]  # rank 0's lead to every other rank; another rank's one leads to rank 0
+    rendezvous_path: str | None
+
+
+class Start(Struct, frozen=True, kw_only=True, tag=True):
+    settings: Settings
+    checkpoint: Checkpoint
+    vocab_size: int
+    tokenizer_json: str  # for grammars
+    eos_token_ids: tuple[int, ...]
+    device_index: int  # of rank 0; the others follow on
+    frozen_plan: MemoryPlan | None = None  # a replacement allocates this instead of profiling
+
+
+class SequenceRequest(Struct, frozen=True, kw_only=True):
+    """One sample of a request, with all that is needed to continue it from where it stands."""
+
+    id: int  # never reused, so a late report about an abandoned submission matches nothing
+    prompt: list[int]
+    output: list[int]
+    max_length: int  # prompt and output together
+    sampling: SamplingParams
+    seed: int  # 64 bits, from the request's seed and the sample's index
+    stop_ids: frozenset[int]
+    first_unscored: int | None  # the first prompt position whose logprob row is still owed, if any is
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    grammar: str | None = None
+
+
+class Submit(Struct, frozen=True, tag=True):
+    sequences: list[SequenceRequest]
+
+
+class Abort(Struct, frozen=True, tag=True):
+    sequence_ids: list[int]
+
+
+class Ready(Struct, frozen=True, tag=True):
+    plan: MemoryPlan
+    slowest_step_seconds: float
+
+
+class LoadFailed(Struct, frozen=True, tag=True):
+    message: str
+    short_of_memory: bool
+
+
+class Delta(Struct, frozen=True, array_like=True, gc=False):
+    """What one step did for one sequence. A chunk in the middle of a prompt adds nothing."""
+
+    sequence_id: int
+    tokens: list[TokenScore]
+    prompt_tokens: list[TokenScore]
+    cached_token_count: int
+    ending: FinishReason | Fault | None
+
+
+class Occupancy(Struct, frozen=True, array_like=True):
+    running_count: int = 0
+    used_block_count: int = 0
+    preemption_count: int = 0  # since this engine started
+
+
+class StepReport(Struct, frozen=True, tag=True):
+    deltas: list[Delta]
+    occupancy: Occupancy
+
+
+class SealReport(Struct, frozen=True, tag=True):
+    """What has happened since a rank's previous report, and should not have."""
+
+    allocation_count: int
+    compilation_count: int
+
+
+class Exited(Struct, frozen=True):
+    """The last event of every engine group, raised in the stub once its processes are gone."""
+
+    reason: str
+
+
+Command = Start | Submit | Abort
+Report = Ready | LoadFailed | StepReport | SealReport

@@ -1,0 +1,76 @@
+"""The memory plan, as the engine reports it and as people read it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ullage.config.limits import GIB, MIB, DeviceKind, Limits
+
+Section = Literal["weights", "activations", "sequences", "staging", "overhead", "kv"]
+
+
+class PlanLine(Struct, frozen=True):
+    section: Section
+    name: str
+    planned_bytes: int
+    estimate: bool = False  # arithmetic cannot know it, so the profiler measures it
+    measured_bytes: int | None = None
+
+    @property
+    def charged_bytes(self) -> int:
+        return self.planned_bytes if self.measured_bytes is None else self.measured_bytes
+
+
+class MemoryPlan(Struct, frozen=True, kw_only=True):
+    """Lines are per rank, except `overhead` on CPU, where all ranks draw on one budget."""
+
+    device: DeviceKind
+    rank_count: int
+    limits: Limits
+    budget_bytes: int
+    lines: tuple[PlanLine, ...]
+    block_count: int
+    total_bytes: int
+    measured_bytes: int | None = None  # in use at the seal; queues and the margin are still empty
+
+    @property
+    def kv_token_count(self) -> int:
+        return self.block_count * self.limits.block_size
+
+    @property
+    def full_length_request_count(self) -> int:
+        return self.block_count // self.limits.blocks_per_sequence
+
+
+def format_bytes(count: int) -> str:
+    if abs(count) >= GIB:
+        return f"{count / GIB:.2f} GiB"
+    return f"{count / MIB:.1f} MiB" if abs(count) >= MIB else f"{count / 1024:.1f} KiB"
+
+
+def format_plan(plan: MemoryPlan) -> str:
+    def row(section: str, name: str, planned: str, measured: int | str | None) -> str:
+        last = format_bytes(measured) if isinstance(measured, int) else measured or ""
+        return f"  {section:<12}{name:<34}{planned:>12}{last:>12}".rstrip()
+
+    limits = plan.limits
+    ranks = "" if plan.rank_count == 1 else f", each of {plan.rank_count} ranks"
+    rows = [
+        f"Memory plan ({plan.device}{ranks}): steps of up to {limits.max_num_batched_tokens:,} tokens "
+        f"and {limits.max_num_seqs:,} sequences, a context of {limits.max_model_len:,}",
+        row("", "", "planned", None if plan.measured_bytes is None else "measured"),
+    ]
+    previous = ""
+    for line in plan.lines:
+        name = f"{line.name} (estimate)" if line.estimate else line.name
+        section = "" if line.section == previous else line.section
+        rows.append(row(section, name, format_bytes(line.planned_bytes), line.measured_bytes))
+        previous = line.section
+    shared = "all ranks" if plan.device == "cpu" and plan.rank_count > 1 else ""
+    rows += [
+        row("total", shared, format_bytes(plan.total_bytes), plan.measured_bytes),
+        row("budget", "", format_bytes(plan.budget_bytes), None),
+        f"  The pool holds {plan.kv_token_count:,} tokens in {plan.block_count:,} blocks: "
+        f"{plan.full_length_request_count:,} full-length requests at once.",
+    ]
+    return "\n".join(rows)

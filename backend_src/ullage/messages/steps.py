@@ -1,0 +1,68 @@
+"""What the scheduler tells every rank's runner, and what a runner answers."""
+
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct, field
+
+from ullage.messages.engine import Fault
+from ullage.messages.requests import SamplingParams, TokenScore
+
+SPARE_BLOCK = 0
+"""Never given to a sequence. Unset block-table entries point at it, and padding rows write to it."""
+
+
+class Seat(Struct, frozen=True):
+    """Gives a slot of the runner's tables to a sequence, on admission and again after a preemption."""
+
+    slot: int
+    tokens: list[int]
+    prompt_length: int
+    sampling: SamplingParams
+    seed: int
+    biases: list[tuple[int, float]]
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. The last `row_count` of them get logits; there is always one.
+
+    The last `sample_count` rows choose a token. The rows before them score a token that is already known.
+    """
+
+    slot: int
+    start: int
+    token_count: int
+    row_count: int
+    sample_count: int
+    score_top_count: int
+    sample_top_count: int
+    bias_count: int
+    masked: int
+
+
+class StepPlan(Struct):
+    """Table updates, then the chunks to compute. A runner reads input tokens from the slots' histories."""
+
+    steps_in_flight: int = 0  # how many earlier steps may still be running when this one is launched
+    seats: list[Seat] = field(default_factory=list)
+    blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, first index, ids
+    drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, first position, ids
+    masks: list[tuple[int, bytes]] = field(default_factory=list)  # slot, one bit per id
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+class StepResult(Struct, frozen=True):
+    rows: list[TokenScore]  # in the order of the chunks
+    faults: dict[int, Fault]  # by row
+
+
+class Runner(Protocol):
+    """Runs steps in the order of their launch."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether `launch` returns before the work is done, so that preparing the next step overlaps it."""
+
+    def launch(self, plan: StepPlan) -> None: ...
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step that has not been collected."""

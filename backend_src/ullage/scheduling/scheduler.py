@@ -1,0 +1,255 @@
+"""The policy: which sequences advance in a step, which wait, and which give up their blocks.
+
+There is no prefill or decode phase. Each sequence closes the gap between its computed and its known tokens,
+oldest first, within one token budget. Nobody is admitted behind an unfinished prompt, so only the newest
+running sequence can be in its prompt, and running decodes always go first.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ullage.config.limits import Limits
+from ullage.config.settings import Speculation
+from ullage.messages.engine import Delta, Fault, Occupancy, SequenceRequest
+from ullage.messages.steps import Chunk, StepPlan, StepResult
+from ullage.scheduling.block_pool import BlockPool
+from ullage.scheduling.drafter import Drafter
+from ullage.scheduling.sequence import Constraint, Sequence
+
+
+@dataclass(frozen=True)
+class Policy:
+    prefix_caching: bool
+    speculation: Speculation | None
+    constrain: Callable[[SequenceRequest], Constraint | None]
+
+
+@dataclass
+class _Step:
+    plan: StepPlan
+    token_budget: int
+    sequences: list[Sequence] = field(default_factory=list)
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # by slot
+    must_finish_first: bool = False  # the next step cannot be planned without this one's tokens
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, pool: BlockPool, policy: Policy) -> None:
+        assert pool.block_count >= limits.blocks_per_sequence, "the oldest sequence must always fit"
+        self._limits = limits
+        self._pool = pool
+        self._policy = policy
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # oldest first
+        self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._in_flight: deque[_Step] = deque()
+        self._preemption_count = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting or self._in_flight)
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether another step may be planned before the newest one completes."""
+        return not self._in_flight[-1].must_finish_first
+
+    def occupancy(self) -> Occupancy:
+        used_count = self._pool.block_count - self._pool.idle_count
+        return Occupancy(len(self._running), used_count, self._preemption_count)
+
+    def add(self, request: SequenceRequest) -> None:
+        assert len(request.prompt) + len(request.output) < request.max_length <= self._limits.max_model_len
+        self._waiting[request.id] = Sequence(request)
+
+    def abort(self, sequence_id: int) -> None:
+        self._waiting.pop(sequence_id, None)
+        if sequence := self._running.get(sequence_id):
+            self._end(sequence)
+
+    def schedule(self) -> StepPlan | None:
+        """Plan a step, or nothing if all that could advance is waiting for a step in flight."""
+        step = _Step(StepPlan(len(self._in_flight)), self._limits.max_num_batched_tokens)
+        if self._advance_running(step):
+            self._admit_waiting(step)
+        if not step.sequences:
+            return None
+        self._in_flight.append(step)
+        return step.plan
+
+    def complete(self, result: StepResult) -> list[Delta]:
+        """Take the result of the oldest step in flight."""
+        step = self._in_flight.popleft()
+        faults = self._faults(result)
+        deltas, end_row = [], 0
+        for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
+            first_row, end_row = end_row, end_row + chunk.row_count
+            sequence.steps_in_flight -= 1
+            if sequence.ended:  # work past a stop is discarded
+                self._end(sequence)
+                continue
+            if faults and (failed := [faults[row] for row in range(first_row, end_row) if row in faults]):
+                delta = sequence.fail(failed[0])
+            else:
+                delta = sequence.accept(
+                    chunk, result.rows[first_row:end_row], step.drafts.get(chunk.slot, [])
+                )
+                self._publish(sequence, chunk, len(delta.tokens))
+            if delta.ending:
+                self._end(sequence)
+            deltas.append(delta)
+        return deltas
+
+    def _advance_running(self, step: _Step) -> bool:
+        """Return whether there is still room for newcomers."""
+        block_size = self._limits.block_size
+        running = list(self._running.values())
+        for index, sequence in enumerate(running):
+            known_count = len(sequence.tokens) + sequence.awaited_count
+            if known_count >= sequence.request.max_length:
+                continue  # its last token is on the way
+            if known_count > len(sequence.blocks) * block_size and not self._grow(sequence, step, running):
+                return False
+            if not self._add_chunk(sequence, step, kept_back=len(running) - index - 1):
+                return False
+        return True
+
+    def _grow(self, sequence: Sequence, step: _Step, running: list[Sequence]) -> bool:
+        """Find one more block, preempting the newest sequences; the newest may be this one."""
+        while not self._pool.idle_count:
+            if self._in_flight:
+                step.must_finish_first = True  # blocks are taken back only from a quiet device
+                return False
+            victim = running.pop()
+            self._preempt(victim)
+            if victim is sequence:
+                return False
+        self._extend(sequence, step)
+        return True
+
+    def _admit_waiting(self, step: _Step) -> None:
+        block_size = self._limits.block_size
+        while self._waiting and self._free_slots and step.token_budget:
+            sequence = next(iter(self._waiting.values()))
+            keys = self._reusable_keys(sequence)
+            hits = self._pool.lookup(keys)
+            if len(hits) < len(keys) and self._is_being_computed(keys[len(hits)], len(hits)):
+                return  # wait a step and share it: this is how `n` samples come to compute one prompt
+            new_count = self._limits.blocks_for(len(sequence.tokens)) - len(hits)
+            revived_count = sum(self._pool.holder_count(block) == 0 for block in hits)
+            # Leave a block for each running sequence, or the newcomer would be preempted straight away.
+            if new_count + revived_count + len(self._running) > self._pool.idle_count:
+                return
+
+            self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+            self._pool.share(hits)
+            sequence.slot = self._free_slots.pop()
+            sequence.blocks = hits + self._pool.allocate(new_count)
+            sequence.published_count = len(hits)
+            sequence.computed_count = sequence.cached_count = len(hits) * block_size
+            sequence.constraint = self._policy.constrain(sequence.request)
+            if self._policy.speculation and sequence.constraint is None:
+                sequence.drafter = Drafter(self._policy.speculation)
+            step.plan.seats.append(sequence.seat())
+            step.plan.blocks.append((sequence.slot, 0, sequence.blocks.copy()))
+            if not self._add_chunk(sequence, step, kept_back=0):
+                return
+
+    def _add_chunk(self, sequence: Sequence, step: _Step, kept_back: int) -> bool:
+        """Return whether the chunk closes the sequence's gap."""
+        gap = len(sequence.tokens) + sequence.awaited_count - sequence.computed_count
+        token_count = min(gap, step.token_budget)
+        drafts = self._draft(sequence, step, kept_back) if sequence.drafter and gap == 1 else ()
+        chunk = sequence.take_chunk(token_count, len(drafts))
+        if chunk.sample_count and (sequence.constraint or sequence.drafter):
+            step.must_finish_first = True
+            if sequence.constraint:
+                step.plan.masks.append((sequence.slot, sequence.constraint.mask(sequence.tokens)))
+        step.token_budget -= chunk.token_count
+        step.sequences.append(sequence)
+        step.plan.chunks.append(chunk)
+        return token_count == gap
+
+    def _draft(self, sequence: Sequence, step: _Step, kept_back: int) -> list[int]:
+        """Drafts use only what is spare: they never preempt, nor take a later sequence's token."""
+        known_count = len(sequence.tokens)
+        spare_block = self._pool.idle_count > kept_back
+        most = min(
+            step.token_budget - 1 - kept_back,
+            sequence.request.max_length - known_count - 1,
+            (len(sequence.blocks) + spare_block) * self._limits.block_size - known_count,
+        )
+        if most <= 0 or sequence.drafter is None or sequence.bans_stop_ids:
+            return []
+        if drafts := sequence.drafter.propose(sequence.tokens, most):
+            if self._limits.blocks_for(known_count + len(drafts)) > len(sequence.blocks):
+                self._extend(sequence, step)
+            step.drafts[sequence.slot] = drafts
+            step.plan.drafts.append((sequence.slot, known_count, drafts))
+        return drafts
+
+    def _extend(self, sequence: Sequence, step: _Step) -> None:
+        blocks = self._pool.allocate(1)
+        step.plan.blocks.append((sequence.slot, len(sequence.blocks), blocks))
+        sequence.blocks += blocks
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        """A position whose logits are needed has to be computed, cached or not."""
+        if not self._policy.prefix_caching:
+            return []
+        first_needed = (
+            len(sequence.tokens) - 1 if sequence.first_unscored is None else sequence.first_unscored
+        )
+        block_count = first_needed // self._limits.block_size
+        return sequence.block_keys(block_count, self._limits.block_size)[:block_count]
+
+    def _is_being_computed(self, key: bytes, index: int) -> bool:
+        block_size = self._limits.block_size
+        return any(
+            other.published_count <= index < min(other.computed_count, len(other.tokens)) // block_size
+            and other.block_keys(index + 1, block_size)[index] == key
+            for other in self._running.values()
+        )
+
+    def _publish(self, sequence: Sequence, chunk: Chunk, accepted_count: int) -> None:
+        verified_count = chunk.start + chunk.token_count - (chunk.sample_count - accepted_count)
+        full_count = verified_count // self._limits.block_size
+        if full_count > sequence.published_count and self._policy.prefix_caching:
+            keys = sequence.block_keys(full_count, self._limits.block_size)
+            for index in range(sequence.published_count, full_count):
+                self._pool.publish(sequence.blocks[index], keys[index])
+            sequence.published_count = full_count
+
+    def _faults(self, result: StepResult) -> dict[int, Fault]:
+        """The sampler promises ids in range, but nothing from a device is used on trust."""
+        vocab_size = self._limits.vocab_size
+        strays: dict[int, Fault] = {
+            index: "out_of_range"
+            for index, row in enumerate(result.rows)
+            if not 0 <= row.token_id < vocab_size
+            or (row.top_ids and not 0 <= min(row.top_ids) <= max(row.top_ids) < vocab_size)
+        }
+        return strays | result.faults
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._preemption_count += 1
+        self._waiting[sequence.request.id] = self._running.pop(sequence.request.id)
+        self._waiting.move_to_end(sequence.request.id, last=False)
+        self._vacate(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        """A step in flight may still read the slot and write the blocks; its completion comes back here."""
+        sequence.ended = True
+        self._running.pop(sequence.request.id, None)
+        if not sequence.steps_in_flight:
+            self._vacate(sequence)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.blocks)
+        self._free_slots.append(sequence.slot)
+        sequence.unseat()

@@ -1,0 +1,126 @@
+"""One sample's progress: what is known, what is computed, and what a step's rows mean for it."""
+
+from array import array
+from hashlib import sha256
+from math import inf
+from typing import Protocol
+
+from ullage.messages.engine import Delta, Fault, SequenceRequest
+from ullage.messages.requests import FinishReason, TokenScore
+from ullage.messages.steps import Chunk, Seat
+from ullage.scheduling.drafter import Drafter
+
+NO_SLOT = -1
+
+
+class Constraint(Protocol):
+    def mask(self, tokens: list[int]) -> bytes:
+        """One bit for each id that may follow `tokens`, which only ever grow between calls."""
+
+
+class Sequence:
+    """Always `computed_count <= len(tokens) + awaited_count`, drafts apart; scheduling closes the gap."""
+
+    __slots__ = (
+        "awaited_count", "bias_count", "blocks", "cached_count", "computed_count", "constraint", "drafter",
+        "ended", "first_unscored", "keys", "published_count", "request", "slot", "steps_in_flight", "tokens",
+    )  # fmt: skip
+
+    def __init__(self, request: SequenceRequest) -> None:
+        self.request = request
+        self.tokens = request.prompt + request.output
+        self.first_unscored = request.first_unscored
+        self.bias_count = len(request.sampling.logit_bias)
+        self.keys: list[bytes] = []
+        self.ended = False
+        self.unseat()
+
+    def unseat(self) -> None:
+        """Forget all that was computed. A preempted sequence is no different from a replayed one."""
+        self.slot = NO_SLOT
+        self.blocks: list[int] = []
+        self.computed_count = 0  # steps in flight included
+        self.awaited_count = 0  # tokens that steps in flight will choose
+        self.cached_count = 0
+        self.published_count = 0  # blocks
+        self.steps_in_flight = 0
+        self.constraint: Constraint | None = None
+        self.drafter: Drafter | None = None
+
+    def seat(self) -> Seat:
+        # The stop ids come last, so a chunk bans them, or not, by how many biases it applies.
+        request = self.request
+        biases = list(request.sampling.logit_bias.items())
+        if request.sampling.min_tokens:
+            biases += [(token, -inf) for token in request.stop_ids]
+        return Seat(
+            self.slot, self.tokens.copy(), len(request.prompt), request.sampling, request.seed, biases
+        )
+
+    @property
+    def bans_stop_ids(self) -> bool:
+        known_count = len(self.tokens) + self.awaited_count
+        return known_count - len(self.request.prompt) < self.request.sampling.min_tokens
+
+    def block_keys(self, block_count: int, block_size: int) -> list[bytes]:
+        """Keys for at least that many blocks. Each covers its block and everything before it."""
+        for index in range(len(self.keys), block_count):
+            content = array("i", self.tokens[index * block_size : (index + 1) * block_size]).tobytes()
+            self.keys.append(sha256((self.keys[-1] if self.keys else b"") + content).digest())
+        return self.keys
+
+    def take_chunk(self, token_count: int, draft_count: int) -> Chunk:
+        """Claim the next `token_count` known tokens, and the drafts that follow them, for a step."""
+        sampling = self.request.sampling
+        start = self.computed_count
+        end = start + token_count
+        samples = end == len(self.tokens) + self.awaited_count
+        row_count = 1 if self.first_unscored is None else max(1, end - max(start, self.first_unscored))
+        bans = sampling.min_tokens and self.bans_stop_ids
+        self.computed_count = end
+        self.awaited_count += samples
+        self.steps_in_flight += 1
+        return Chunk(
+            self.slot,
+            start,
+            token_count + draft_count,
+            row_count + draft_count,
+            samples + draft_count,
+            sampling.prompt_logprobs or 0,
+            sampling.logprobs or 0,
+            self.bias_count + len(self.request.stop_ids) if bans else self.bias_count,
+            samples and self.constraint is not None,
+        )
+
+    def accept(self, chunk: Chunk, rows: list[TokenScore], drafts: list[int]) -> Delta:
+        """Take a chunk's rows: prompt logprobs, then tokens until a stop or a draft that was wrong."""
+        scored_count = chunk.row_count - chunk.sample_count
+        prompt_rows = self._accept_scores(chunk, rows[:scored_count]) if scored_count else []
+        accepted: list[TokenScore] = []
+        ending: FinishReason | None = None
+        for row in rows[scored_count:]:
+            accepted.append(row)
+            self.tokens.append(row.token_id)
+            if row.token_id in self.request.stop_ids:
+                ending = "stop"
+            elif len(self.tokens) >= self.request.max_length:
+                ending = "length"
+            if ending or len(accepted) > len(drafts) or drafts[len(accepted) - 1] != row.token_id:
+                break
+        if accepted:
+            self.awaited_count -= 1
+            self.computed_count += len(accepted) - 1
+            if drafts and self.drafter:
+                self.drafter.record(len(accepted) - 1)
+        return Delta(self.request.id, accepted, prompt_rows, self.cached_count, ending)
+
+    def fail(self, fault: Fault) -> Delta:
+        return Delta(self.request.id, [], [], self.cached_count, fault)
+
+    def _accept_scores(self, chunk: Chunk, rows: list[TokenScore]) -> list[TokenScore]:
+        if self.first_unscored != chunk.start + chunk.token_count - chunk.row_count:
+            return []  # a lone row that was there only for the finite check
+        assert self.first_unscored is not None
+        following = self.first_unscored + len(rows)
+        self.first_unscored = following if following < len(self.request.prompt) - 1 else None
+        return rows

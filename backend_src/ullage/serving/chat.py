@@ -1,0 +1,80 @@
+"""Conversations to prompts, through the model's own chat template."""
+
+from typing import Any
+
+from ullage.messages.errors import InvalidRequestError
+from ullage.messages.requests import Chat
+from ullage.serving.vocabulary import Vocabulary
+
+MAX_CHAT_DEPTH = 64
+
+# Arguments of `apply_chat_template` itself. One of them would let a caller bring a template of their own.
+_RESERVED_KWARGS = frozenset(
+    {
+        "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations",
+        "max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors",
+        "self", "tokenize", "tokenizer_kwargs", "tools", "truncation",
+    }
+)  # fmt: skip
+
+
+def chat_template(vocabulary: Vocabulary) -> str | None:
+    template: str | dict[str, str] | None = vocabulary.pretrained.chat_template
+    return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
+
+
+def render_chat(chat: Chat, vocabulary: Vocabulary) -> str:
+    """Special tokens in the result come from the template alone: those in the messages stay text."""
+    if not chat_template(vocabulary):
+        raise InvalidRequestError("This model has no chat template, so it takes no messages. Send a prompt.")
+    if not chat.messages:
+        raise InvalidRequestError("messages is empty. Send at least one.")
+    if reserved := sorted(_RESERVED_KWARGS & chat.chat_template_kwargs.keys()):
+        raise InvalidRequestError(f"chat_template_kwargs may not set {', '.join(reserved)}.")
+    messages = [_plain_message(index, message) for index, message in enumerate(chat.messages)]
+    messages, tools, kwargs = _defused([messages, chat.tools, chat.chat_template_kwargs], vocabulary, 0)
+    try:
+        text: str = vocabulary.pretrained.apply_chat_template(
+            messages,
+            tools=tools,
+            add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+            continue_final_message=chat.continue_final_message,
+            tokenize=False,
+            **kwargs,
+        )
+    except Exception as error:  # a template is a program, and raises what it likes about its input
+        raise InvalidRequestError(
+            f"The model's chat template refused these messages: {error!s:.300}"
+        ) from error
+    return text
+
+
+def _plain_message(index: int, message: dict[str, Any]) -> dict[str, Any]:
+    """Templates of text models expect `content` to be one string."""
+    if not isinstance(message.get("role"), str):
+        raise InvalidRequestError(f'messages[{index}] needs a "role" that is a string, such as "user".')
+    content = message.get("content") or ""
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InvalidRequestError(f"messages[{index}].content must be a string or a list of text parts.")
+    return message | {"content": content}
+
+
+def _defused(value: Any, vocabulary: Vocabulary, depth: int) -> Any:
+    if depth > MAX_CHAT_DEPTH:
+        raise InvalidRequestError(
+            f"The messages or tools nest more than {MAX_CHAT_DEPTH} deep. Flatten them."
+        )
+    if isinstance(value, str):
+        return vocabulary.defuse(value)
+    if isinstance(value, list):
+        return [_defused(item, vocabulary, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {
+            _defused(key, vocabulary, depth): _defused(item, vocabulary, depth + 1)
+            for key, item in value.items()
+        }
+    return value

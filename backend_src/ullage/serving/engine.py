@@ -1,0 +1,218 @@
+"""The async engine: what `model.py` hosts, and what a Python program can use without Triton."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+from msgspec.structs import replace
+
+from ullage.config.settings import Settings
+from ullage.execution.grammars import Grammars
+from ullage.memory.machine import tree_pss_bytes
+from ullage.messages.engine import Exited, LoadFailed, Ready, Report, Start
+from ullage.messages.errors import LoadError, RequestError, UnavailableError
+from ullage.messages.plan import format_plan
+from ullage.messages.requests import Request
+from ullage.messages.status import Health, RequestSummary, Statistics
+from ullage.models.checkpoint import open_checkpoint
+from ullage.serving.admission import Admission
+from ullage.serving.chat import chat_template
+from ullage.serving.group import EngineGroup, root_pid
+from ullage.serving.quota import Quota
+from ullage.serving.stream import FrontDesk, Stream
+from ullage.serving.supervisor import Deadlines, Supervisor
+from ullage.serving.vocabulary import Vocabulary, load_vocabulary
+
+logger = logging.getLogger("ullage")
+
+FIRST_START_SECONDS = 1800.0  # after the download; it covers reading the weights and compiling every kernel
+_LEAST_RESTART_SECONDS = 120.0
+_LEAST_STEP_SECONDS = 30.0
+_SLOWDOWN_ALLOWED = 20  # a busy machine can be this many times slower than the profiled one and not be hung
+_TICK_SECONDS = 0.25
+_MEMORY_READING_SECONDS = 15.0
+_ADMISSION_THREADS = 2  # so that one huge prompt or grammar keeps nobody waiting
+
+
+class AsyncEngine:
+    """Use it on the event loop that started it, whose thread must outlive it."""
+
+    @classmethod
+    async def start(
+        cls,
+        settings: Settings,
+        device_index: int = 0,
+        on_finished: Callable[[RequestSummary], None] | None = None,
+    ) -> "AsyncEngine":
+        """Download, load and profile the model, or raise `LoadError`."""
+        events: asyncio.Queue[Report | Exited] = asyncio.Queue()
+        group = EngineGroup(settings.tensor_parallel_size, events.put_nowait)  # imports torch while we read
+        try:
+            start, vocabulary = await asyncio.to_thread(_read_model, settings, device_index)
+            started_at = time.monotonic()
+            group.send(start)
+            grammars = await asyncio.to_thread(Grammars, start)
+            ready = await _first_ready(group, events)
+        except BaseException:
+            await group.close()
+            raise
+        _log_plan(start, ready)
+        deadlines = Deadlines(
+            settings.step_timeout_seconds
+            or max(_LEAST_STEP_SECONDS, _SLOWDOWN_ALLOWED * ready.slowest_step_seconds),
+            max(_LEAST_RESTART_SECONDS, 4 * (time.monotonic() - started_at)),
+        )
+        engine = cls(
+            replace(start, frozen_plan=ready.plan),
+            ready,
+            group,
+            deadlines,
+            (vocabulary, grammars),
+            on_finished,
+        )
+        while not events.empty():
+            group.listener(events.get_nowait())
+        return engine
+
+    def __init__(
+        self,
+        restart: Start,
+        ready: Ready,
+        group: EngineGroup,
+        deadlines: Deadlines,
+        text: tuple[Vocabulary, Grammars],
+        on_finished: Callable[[RequestSummary], None] | None,
+    ) -> None:
+        vocabulary, grammars = text
+        self.settings = restart.settings
+        self.checkpoint = restart.checkpoint
+        self.limits = ready.plan.limits
+        self.chat_template = chat_template(vocabulary)
+        self.token_text = vocabulary.token_text
+        self.token_bytes = vocabulary.token_bytes
+        self._restart = restart
+        self._group = group
+        self._supervisor = Supervisor(ready, group, self._launch, deadlines, time.monotonic)
+        group.listener = self._supervisor.handle
+        self._desk = FrontDesk(
+            vocabulary,
+            Admission(self.limits, vocabulary, grammars),
+            ThreadPoolExecutor(_ADMISSION_THREADS, "ullage-admission"),
+            Quota(self.limits),
+            self._supervisor,
+            Counter(),
+            on_finished,
+        )
+        self._draining = False
+        self._host_bytes = ready.plan.measured_bytes or 0
+        watches = [self._watch_deadlines(), *([self._watch_memory()] if ready.plan.device == "cpu" else [])]
+        self._watches = [asyncio.create_task(watch) for watch in watches]
+
+    def generate(self, request: Request) -> Stream:
+        """Take a place in the queue at once, or raise a `RequestError`. The stream raises later ones."""
+        timeouts = filter(None, (request.timeout_seconds, self.settings.request_timeout_seconds))
+        try:
+            if self._draining:
+                raise UnavailableError("The model is shutting down. Try another replica.")
+            self._supervisor.check_available()
+            return Stream(request, min(timeouts, default=None), self._desk)
+        except RequestError as error:
+            self._desk.refusals[error.code] += 1
+            raise
+
+    def health(self) -> Health:
+        return (
+            Health(live=True, ready=False, reason="shutting down")
+            if self._draining
+            else self._supervisor.health()
+        )
+
+    def statistics(self) -> Statistics:
+        supervisor, streams = self._supervisor, self._desk.quota.owners
+        plan, running_count = supervisor.plan, sum(stream.running for stream in streams)
+        return Statistics(
+            running_requests=running_count,
+            waiting_requests=len(streams) - running_count,
+            kv_blocks_used=supervisor.occupancy.used_block_count,
+            kv_blocks_total=plan.block_count,
+            planned_memory_bytes=plan.total_bytes,
+            used_memory_bytes=self._host_bytes if plan.device == "cpu" else plan.measured_bytes or 0,
+            refusals=dict(self._desk.refusals),
+            **asdict(supervisor.totals),
+        )
+
+    async def drain(self, timeout_seconds: float) -> None:
+        """Refuse new requests, give the open ones this long, and fail those that are left."""
+        self._draining = True
+        deadline = time.monotonic() + timeout_seconds
+        while self._desk.quota.owners and time.monotonic() < deadline:
+            await asyncio.sleep(min(0.05, timeout_seconds))
+        for stream in reversed(self._desk.quota.owners):
+            stream.fail(UnavailableError("The model shut down before this request finished. Send it again."))
+
+    async def close(self) -> None:
+        for watch in self._watches:
+            watch.cancel()
+        await self.drain(0)
+        await self._group.close()
+        await asyncio.to_thread(self._desk.admission_threads.shutdown, cancel_futures=True)
+
+    def _launch(self) -> EngineGroup:
+        self._group = EngineGroup(self.settings.tensor_parallel_size, self._supervisor.handle)
+        self._group.send(self._restart)
+        return self._group
+
+    async def _watch_deadlines(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._supervisor.tick()
+
+    async def _watch_memory(self) -> None:
+        while True:
+            await asyncio.sleep(_MEMORY_READING_SECONDS)
+            self._host_bytes = await asyncio.to_thread(tree_pss_bytes, root_pid())
+
+
+def _read_model(settings: Settings, device_index: int) -> tuple[Start, Vocabulary]:
+    checkpoint = open_checkpoint(settings)
+    vocabulary = load_vocabulary(checkpoint)
+    start = Start(
+        settings=settings,
+        checkpoint=checkpoint,
+        vocab_size=vocabulary.size,
+        tokenizer_json=vocabulary.json,
+        eos_token_ids=vocabulary.eos_token_ids,
+        device_index=device_index,
+    )
+    return start, vocabulary
+
+
+async def _first_ready(group: EngineGroup, events: asyncio.Queue[Report | Exited]) -> Ready:
+    try:
+        event = await asyncio.wait_for(events.get(), FIRST_START_SECONDS)
+    except TimeoutError:
+        group.kill(dump_stacks=True)
+        raise LoadError(
+            f"The engine was not ready in {FIRST_START_SECONDS:.0f} s. Its stacks are in the log."
+        ) from None
+    if isinstance(event, Ready):
+        return event
+    if isinstance(event, LoadFailed):
+        raise LoadError(event.message)
+    assert isinstance(event, Exited)
+    raise LoadError(
+        f"The engine stopped while loading: {event.reason}. Its own messages are in the log above."
+    )
+
+
+def _log_plan(start: Start, ready: Ready) -> None:
+    logger.info("%s", format_plan(ready.plan))
+    context, full = ready.plan.limits.max_model_len, start.checkpoint.decoder.max_positions
+    if start.settings.max_model_len is None and context < full:
+        logger.warning(
+            "max_model_len was lowered from the model's %d to %d, the longest that fits.", full, context
+        )

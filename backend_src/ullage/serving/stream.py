@@ -1,0 +1,156 @@
+"""One request as its caller sees it."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from ullage.messages.errors import RequestCancelledError, RequestError, RequestTimeoutError
+from ullage.messages.requests import Request, Update
+from ullage.messages.status import RequestSummary
+from ullage.serving.admission import Admission
+from ullage.serving.journal import Entry
+from ullage.serving.quota import Quota
+from ullage.serving.supervisor import Supervisor
+from ullage.serving.vocabulary import Vocabulary
+
+logger = logging.getLogger("ullage")
+
+
+@dataclass(frozen=True)
+class FrontDesk:
+    """What every stream of one engine shares."""
+
+    vocabulary: Vocabulary
+    admission: Admission
+    admission_threads: Executor
+    quota: "Quota[Stream]"
+    supervisor: Supervisor
+    refusals: Counter[str]
+    on_finished: Callable[[RequestSummary], None] | None
+
+
+class Stream:
+    """Updates until one is `finished`, or a `RequestError`. Read it to the end or cancel it."""
+
+    def __init__(self, request: Request, timeout_seconds: float | None, desk: FrontDesk) -> None:
+        desk.quota.hold(self, desk.admission.screen(request))
+        loop = asyncio.get_running_loop()
+        self._desk = desk
+        self._entry: Entry | None = None
+        self._error: RequestError | None = None
+        self._exhausted = False
+        self._changed = asyncio.Event()
+        self._arrived_at = time.monotonic()
+        self._started_at = self._first_token_at = 0.0
+        self._timer = (
+            loop.call_later(timeout_seconds, self._time_out, timeout_seconds) if timeout_seconds else None
+        )
+        self._admitting = loop.create_task(self._admit(request))
+
+    @property
+    def running(self) -> bool:
+        return bool(self._started_at)
+
+    def prompt_text(self) -> str:
+        assert self._entry is not None, "the prompt is known from the first update on"
+        admitted = self._entry.admitted
+        return admitted.prompt_text or self._desk.vocabulary.decode(admitted.prompt)
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> Update:
+        if self._exhausted:
+            raise StopAsyncIteration
+        await self._until(lambda entry: entry.readable)
+        return self._take_update()
+
+    async def result(self) -> Update:
+        """Wait for the end, and return all that has not been read."""
+        await self._until(lambda entry: entry.ended)
+        return self._take_update()
+
+    def cancel(self) -> None:
+        if not self._exhausted:
+            self.fail(RequestCancelledError("Request was cancelled"))
+
+    def fail(self, error: RequestError) -> None:
+        """End the request now, unless it has failed already. What has not been read is dropped."""
+        self._error = self._error or error
+        self._admitting.cancel()
+        if self._entry:
+            self._desk.supervisor.end(self._entry, self._error)
+        self._release()
+        self._changed.set()
+
+    async def _admit(self, request: Request) -> None:
+        desk = self._desk
+        try:
+            admitted = await asyncio.wrap_future(desk.admission_threads.submit(desk.admission.admit, request))
+            desk.quota.hold(self, admitted.held_bytes)
+            self._entry = Entry(admitted, desk.vocabulary, self._on_change)
+            desk.supervisor.submit(self._entry)
+        except RequestError as error:
+            desk.refusals[error.code] += 1
+            self.fail(error)
+        except Exception as error:
+            logger.exception("Admission failed")
+            self.fail(RequestError(f"The request could not be admitted: {error!r:.300}"))
+
+    async def _until(self, condition: Callable[[Entry], bool]) -> None:
+        try:
+            while not (self._error or (self._entry and condition(self._entry))):
+                self._changed.clear()
+                await self._changed.wait()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        if self._error:
+            raise self._error
+
+    def _take_update(self) -> Update:
+        assert self._entry is not None
+        update = self._entry.take_update()
+        if update.finished:
+            self._exhausted = True
+            self._release()
+        return update
+
+    def _on_change(self) -> None:
+        entry = self._entry
+        assert entry is not None
+        self._changed.set()
+        if entry.error:
+            self._error = self._error or entry.error
+            self._release()
+            return
+        if not self._first_token_at and entry.started:
+            self._started_at = self._started_at or time.monotonic()
+            self._first_token_at = time.monotonic() if entry.readable else 0.0
+        if entry.ended and self._desk.on_finished:
+            self._desk.on_finished(
+                RequestSummary(
+                    prompt_token_count=len(entry.admitted.prompt),
+                    generated_token_counts=[len(sample.tokens) for sample in entry.samples],
+                    queue_seconds=self._started_at - self._arrived_at,
+                    first_token_seconds=self._first_token_at - self._arrived_at,
+                    total_seconds=time.monotonic() - self._arrived_at,
+                )
+            )
+
+    def _time_out(self, seconds: float) -> None:
+        if not (self._entry and self._entry.ended):
+            self.fail(
+                RequestTimeoutError(
+                    f"The request did not finish in {seconds:g} s. Allow it longer, or ask for less."
+                )
+            )
+
+    def _release(self) -> None:
+        self._desk.quota.release(self)
+        if self._timer:
+            self._timer.cancel()

@@ -1,0 +1,109 @@
+"""The real scheduler, runner, arena and pool in the test's own process, on any kernel set."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+
+from ullage.config.limits import resolve_limits
+from ullage.config.settings import Settings
+from ullage.execution.blueprint import Blueprint
+from ullage.execution.loop import StepLoop
+from ullage.memory.arena import Arena
+from ullage.memory.host import HostMemory
+from ullage.messages.engine import Abort, SequenceRequest, Submit
+from ullage.messages.requests import SamplingParams
+from ullage.models.checkpoint import open_checkpoint
+from ullage.models.weights import load_weights
+from ullage.scheduling.block_pool import BlockPool
+from ullage.scheduling.scheduler import Policy, Scheduler
+from ullage_kernels.reference.kernels import ReferenceKernels
+
+
+@dataclass
+class Reply:
+    id: int
+    scores: list = field(default_factory=list)  # a TokenScore for each output token
+    prompt_scores: list = field(default_factory=list)  # and for each prompt token but the first
+    cached_token_count: int = 0
+    ending: str | None = None
+
+    @property
+    def tokens(self):
+        return [score.token_id for score in self.scores]
+
+
+def replay_eagerly(issue):
+    """Stands in for a CUDA graph: batches are padded, and shapes are fixed at capture."""
+    return issue
+
+
+class Rig:
+    """`Rig(folder, CpuKernels, num_gpu_blocks_override=8).generate([[5, 6, 7]], max_tokens=4)`
+
+    The pool starts full of NaN. Requests are greedy unless they say otherwise, and have no stop ids.
+    """
+
+    def __init__(self, folder, kernel_type=ReferenceKernels, *, vocab_size=None, capture=None, **settings):
+        settings = Settings(model=str(folder), device="cpu", **{"max_num_seqs": 16} | settings)
+        checkpoint = open_checkpoint(settings)
+        self.limits = resolve_limits(settings, checkpoint, "cpu", vocab_size or checkpoint.decoder.vocab_size)
+        self.blueprint = Blueprint(settings, checkpoint, self.limits, "cpu", kernel_type)
+        self.memory = HostMemory(0, None, self.limits.max_queued_bytes)
+        self.runner = self.blueprint.build(Arena(self.blueprint.ledger, self.memory))
+        load_weights(self.runner.decoder, checkpoint)
+
+        self.pool = BlockPool(settings.num_gpu_blocks_override or 4 * self.limits.blocks_per_sequence)
+        self.caches = self.blueprint.pool_shape.allocate(self.pool.block_count, self.memory)
+        for cache in self.caches:
+            cache.fill_(torch.nan)
+        self.runner.attach(self.caches, capture)
+        policy = Policy(settings.enable_prefix_caching, settings.speculative_config, lambda _: None)
+        self.scheduler = Scheduler(self.limits, self.pool, policy)
+        self.loop = StepLoop(self.scheduler, self.runner, self._record)
+        self.step_count = 0
+        self._replies = {}
+        self._ids = count()
+
+    @property
+    def preemption_count(self):
+        return self.scheduler.occupancy().preemption_count
+
+    def submit(self, prompt, **sampling):
+        sampling = SamplingParams(**{"temperature": 0.0} | sampling)
+        request = SequenceRequest(
+            id=next(self._ids),
+            prompt=list(prompt),
+            output=[],
+            max_length=min(self.limits.max_model_len, len(prompt) + sampling.max_tokens),
+            sampling=sampling,
+            seed=sampling.seed or 0,
+            stop_ids=frozenset(sampling.stop_token_ids),
+            first_unscored=0 if sampling.prompt_logprobs is not None and len(prompt) > 1 else None,
+        )
+        self._replies[request.id] = Reply(request.id)
+        self.loop.obey(Submit([request]))
+        return self._replies[request.id]
+
+    def abort(self, reply):
+        self.loop.obey(Abort([reply.id]))
+
+    def run(self):
+        while self.loop.has_work:
+            self.loop.step()
+        assert self.pool.idle_count == self.pool.block_count, "a block leaked"
+
+    def generate(self, prompts, **sampling):
+        replies = [self.submit(prompt, **sampling) for prompt in prompts]
+        self.run()
+        return replies
+
+    def _record(self, report):
+        self.step_count += 1
+        for delta in report.deltas:
+            reply = self._replies[delta.sequence_id]
+            if not reply.scores:
+                reply.cached_token_count = delta.cached_token_count
+            reply.scores += delta.tokens
+            reply.prompt_scores += delta.prompt_tokens
+            reply.ending = delta.ending
