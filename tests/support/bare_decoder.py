@@ -1,5 +1,7 @@
 """A loaded decoder driven by hand, with no scheduler or runner."""
 
+from functools import partial
+
 import torch
 
 from ullage.config.settings import Settings
@@ -14,8 +16,8 @@ from ullage_kernels.reference.kernels import ReferenceKernels
 BLOCK_SIZE = 16
 
 
-def zeros(name, shape, dtype):
-    return torch.zeros(shape, dtype=dtype)
+def zeros(name, shape, dtype, device="cpu"):
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def build_decoder(spec, kernels_type=ReferenceKernels, group=None, reserve=zeros, **bounds):
@@ -51,19 +53,28 @@ def run_decoder(decoder, ids, chunk_sizes=(256,)):
     """Every position's logits, through a cache that starts as NaN and whose blocks are in reverse order."""
     bounds, block_count = decoder.kernels.bounds, -(-len(ids) // BLOCK_SIZE)
     shape = (2, block_count, bounds.kv_head_count, BLOCK_SIZE * bounds.head_size)
-    caches = [torch.full(shape, torch.nan, dtype=bounds.kv_dtype) for _ in decoder.layers]
-    table = torch.zeros(1, -(-bounds.max_context // BLOCK_SIZE), dtype=torch.int32)
+    device = decoder.final_norm.weight.device
+    caches = [torch.full(shape, torch.nan, dtype=bounds.kv_dtype, device=device) for _ in decoder.layers]
+    integers = partial(torch.tensor, dtype=torch.int32, device=device)
+    table = integers([[0] * -(-bounds.max_context // BLOCK_SIZE)])
     table[0, :block_count] = torch.arange(block_count).flip(0)
     logits, start = [], 0
     while start < len(ids):
-        chunk = torch.tensor(ids[start:][: chunk_sizes[len(logits) % len(chunk_sizes)]], dtype=torch.int32)
-        positions = torch.arange(start, start + len(chunk), dtype=torch.int32)
-        starts = torch.tensor([0, len(chunk)], dtype=torch.int32)
+        chunk = integers(ids[start:][: chunk_sizes[len(logits) % len(chunk_sizes)]])
+        positions = integers(range(start, start + len(chunk)))
+        starts = integers([0, len(chunk)])
         batch = Batch(torch.zeros_like(chunk), positions, starts, table, len(chunk))
         hidden = decoder.forward(decoder.embed(chunk, batch), batch, caches)
         logits.append(decoder.logits(hidden)[:, : bounds.vocab_size].float().clone())
         start += len(chunk)
     return torch.cat(logits)
+
+
+def run_on_gpu_kernels(folder, ids, chunk_sizes, device):
+    from ullage_kernels.gpu.kernels import GpuKernels  # only once the process knows whether it interprets
+
+    decoder = load_decoder(folder, kernels_type=GpuKernels, reserve=partial(zeros, device=device))
+    return run_decoder(decoder, ids, chunk_sizes).cpu().numpy()
 
 
 def random_ids(count, vocab_size):

@@ -43,7 +43,7 @@ def read_values(path: Path) -> dict[str, object]:
 def parse_settings(values: Mapping[str, object], source: str) -> Settings:
     """`source` says in messages where the values came from."""
     given = {key: value for key, value in _with_plain_keys(values, source).items() if not _is_unset(value)}
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"model": ""}  # so that contradictions are found even without one
     problems, ignored = [], []
     for key, value in given.items():
         if key in _READERS:
@@ -62,7 +62,7 @@ def parse_settings(values: Mapping[str, object], source: str) -> Settings:
             )
     if "model" not in given:
         problems.append('model is missing. Give a hub name or a folder, such as "Qwen/Qwen3-0.6B".')
-    settings = Settings(**{"model": ""} | fields)
+    settings = Settings(**fields)
     problems += _contradictions(settings)
     if len(problems) > 1:
         raise SettingsError("\n- ".join([f"{source} has {len(problems)} problems:", *problems]))

@@ -33,7 +33,13 @@ COMPOSITES: Mapping[str, TensorNames] = {
 }
 
 # Keys outside any family that change the maths whenever they are set.
-_NEVER_IMPLEMENTED = ("per_layer_config", "pruned_heads", "dual_chunk_attention_config", "is_encoder_decoder")
+_NEVER_IMPLEMENTED = (
+    "per_layer_config",
+    "pruned_heads",
+    "dual_chunk_attention_config",
+    "is_encoder_decoder",
+    "transformers_weights",
+)
 _GPT2_ALIASES = {
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",
@@ -59,9 +65,7 @@ def describe_decoder(config: Mapping[str, Any], max_model_len: int | None) -> tu
             **{name: config[alias] for alias, name in _GPT2_ALIASES.items() if alias in config},
         }
     family = msgspec.convert(config, _family_of(config))
-    spec = family.spec(max_model_len)
-    _check_heads(spec)
-    return spec, family
+    return family.spec(max_model_len), family
 
 
 def _describe_composite(
@@ -106,16 +110,3 @@ def _refuse_quantized(config: Mapping[str, Any]) -> None:
                 'supported. Use the float16, bfloat16 or float32 original; "quantization": "int8" shrinks it '
                 "as it loads"
             )
-
-
-def _check_heads(spec: DecoderSpec) -> None:
-    if spec.head_size % 16 or not 0 < spec.head_size <= 256:
-        raise ValueError(
-            f"the head size (head_dim, or hidden size / heads) is {spec.head_size}, but the kernels take "
-            "only multiples of 16 up to 256"
-        )
-    if spec.head_count % spec.kv_head_count:
-        raise ValueError(
-            f"num_attention_heads ({spec.head_count}) is not a multiple of num_key_value_heads "
-            f"({spec.kv_head_count})"
-        )

@@ -40,7 +40,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
     config = read_model_json(source.config_path)
     try:
         spec, family = describe_decoder(config, settings.max_model_len)
-        eos_ids = eos_token_ids(config.get("eos_token_id", family.eos_token_id), spec.vocab_size)
+        eos_ids = eos_token_ids(config, spec.vocab_size)
     except ValueError as error:
         raise LoadError(
             f"{settings.model} cannot be served. In {source.config_path.name}: {error}."
@@ -58,7 +58,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
         generation_path = source.fetch("generation_config.json")
         generation = read_model_json(generation_path) if generation_path else config
         try:
-            eos_ids += eos_token_ids(generation.get("eos_token_id"), spec.vocab_size)
+            eos_ids += eos_token_ids(generation, spec.vocab_size)
             defaults = sampling_defaults(generation)
         except ValueError as error:
             name = (generation_path or source.config_path).name
@@ -68,6 +68,8 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
             if not has_tokenizer:
                 raise source.absent("tokenizer.json (or vocab.json with merges.txt, or tokenizer.model)")
             weight_files = _fetch_weights(source, _WEIGHT_FILES[settings.load_format])
+    # The family's default is a last resort: in another vocabulary that id is an ordinary token.
+    eos_ids = eos_ids or eos_token_ids({"eos_token_id": family.eos_token_id}, spec.vocab_size)
     fields = {
         "folder": str(source.folder),
         "weight_files": weight_files,

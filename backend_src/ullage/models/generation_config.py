@@ -51,9 +51,12 @@ class _Sampling(Struct, rename={"max_tokens": "max_new_tokens", "min_tokens": "m
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
-def eos_token_ids(value: object, vocab_size: int) -> list[int]:
+def eos_token_ids(config: Mapping[str, Any], vocab_size: int) -> list[int]:
     """An id outside the vocabulary can never be generated, so it ends nothing and is left out."""
-    ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    value = config.get("eos_token_id")
+    if value is None and isinstance(config.get("text_config"), dict):
+        value = config["text_config"].get("eos_token_id")
+    ids: list[Any] = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
     if not all(type(token_id) is int for token_id in ids):
         raise ValueError("eos_token_id must be a token id or a list of them")
     return [token_id for token_id in ids if 0 <= token_id < vocab_size]

@@ -140,10 +140,10 @@ class HubSource:
                 f"{name} has no revision {self._revision!r}. Give one of its branches, tags or commits."
             ) from None
         except Exception as error:
-            if _status(error) in (401, 403, 404):
+            if (status := _status(error) or _status(error.__cause__)) in (401, 403, 404):
                 raise LoadError(
-                    f"model {name!r} is not a folder here, and the hub does not serve it (status "
-                    f"{error.response.status_code}). Check the spelling; if it is private, set HF_TOKEN."
+                    f"model {name!r} is not a folder here, and the hub does not serve its {file_name} "
+                    f"(status {status}). Check the spelling; if it is private, set HF_TOKEN."
                 ) from None
             raise LoadError(
                 f"{file_name} of {name} could not be downloaded: {error}. Check the network and the free "

@@ -6,6 +6,7 @@ memory. So only the table of contents is read here, and the loader reads plain b
 
 import math
 import os
+import struct
 import sys
 import zipfile
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 _SAFETENSORS_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and extra field that follow it
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -108,26 +110,42 @@ def _list_pickled(path: Path) -> list[StoredTensor]:
     import torch  # the stub, which only checks files, does without it
 
     try:
-        with zipfile.ZipFile(path) as archive:
-            records = archive.infolist()
-            orders = {archive.read(record) for record in records if record.filename.endswith("/byteorder")}
+        starts = _plain_record_starts(path)
         state = torch.load(path, map_location="meta", weights_only=True)
     except Exception as error:  # the unpickler raises whatever the bytes lead it to
         raise LoadError(
             f"{path} is damaged, or holds more than tensors ({type(error).__name__}); code in a checkpoint "
             "is never run. Download it again, or convert the model to safetensors."
         ) from error
-    plain = orders <= {sys.byteorder.encode()} and all(r.compress_type == zipfile.ZIP_STORED for r in records)
-    if not plain or not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
-        raise LoadError(f"{path} is not a plain dictionary of tensors. Convert the model to safetensors.")
-    return [
-        StoredTensor(
-            str(name),
-            path,
-            tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.element_size(),
-            str(tensor.dtype).removeprefix("torch."),
-            tuple(tensor.shape),
-            tensor.stride(),
-        )
-        for name, tensor in state.items()
-    ]
+    not_plain = LoadError(
+        f"{path} is not tensors as torch.save writes them. Convert the model to safetensors."
+    )
+    if not isinstance(state, dict):
+        raise not_plain
+    tensors = []
+    for name, tensor in state.items():
+        dense = torch.is_tensor(tensor) and tensor.layout == torch.strided
+        # torch works this out from how its own writer lays out an archive, so it is checked against this one.
+        start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if dense else None
+        if start is None or start not in starts:
+            raise not_plain
+        start += tensor.storage_offset() * tensor.element_size()
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        tensors.append(StoredTensor(str(name), path, start, dtype, tuple(tensor.shape), tensor.stride()))
+    return tensors
+
+
+def _plain_record_starts(path: Path) -> set[int]:
+    """Where the data of each record of a zip archive begins, if it can be used as it lies."""
+    starts = set()
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        for record in archive.infolist():
+            if (
+                record.filename.endswith("/byteorder")
+                and archive.open(record).read(8) != sys.byteorder.encode()
+            ):
+                return set()
+            if record.compress_type == zipfile.ZIP_STORED:
+                header = os.pread(file.fileno(), _ZIP_HEADER.size, record.header_offset)
+                starts.add(record.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(header)))
+    return starts

@@ -38,3 +38,12 @@ def activation_of(name: ActivationName) -> Literal["silu", "gelu", "gelu_tanh", 
         case "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh":
             return "gelu_tanh"
     return name
+
+
+def checked_head_size(size: int) -> int:
+    if size % 16 or not 0 < size <= 256:
+        raise ValueError(
+            f"the head size (head_dim, or hidden size / heads) is {size}, but the kernels take only "
+            "multiples of 16 up to 256"
+        )
+    return size

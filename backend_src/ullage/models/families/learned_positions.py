@@ -1,7 +1,15 @@
 """GPT-2 and OPT: a table of positions, LayerNorm, biases and a plain MLP."""
 
 from ullage.config.checkpoint import AttentionSpec, DecoderSpec, TensorNames
-from ullage.models.families.base import ActivationName, Count, Family, LayerCount, Positive, activation_of
+from ullage.models.families.base import (
+    ActivationName,
+    Count,
+    Family,
+    LayerCount,
+    Positive,
+    activation_of,
+    checked_head_size,
+)
 
 
 class GPT2(Family, frozen=True, kw_only=True):
@@ -21,8 +29,8 @@ class GPT2(Family, frozen=True, kw_only=True):
 
     def spec(self, max_model_len: int | None) -> DecoderSpec:
         self.require(add_cross_attention=False)
-        head_size = self.n_embd // self.n_head
-        scale = (self.n_head / self.n_embd) ** 0.5 if self.scale_attn_weights else 1.0
+        head_size = checked_head_size(self.n_embd // self.n_head)
+        scale = head_size**-0.5 if self.scale_attn_weights else 1.0
         depths = range(1, self.n_layer + 1) if self.scale_attn_by_inverse_layer_idx else [1]
         return DecoderSpec(
             layer_count=self.n_layer,
@@ -88,7 +96,7 @@ class OPT(Family, frozen=True, kw_only=True):
             hidden_size=self.hidden_size,
             head_count=self.num_attention_heads,
             kv_head_count=self.num_attention_heads,
-            head_size=self.hidden_size // self.num_attention_heads,
+            head_size=checked_head_size(self.hidden_size // self.num_attention_heads),
             mlp_size=self.ffn_dim,
             vocab_size=self.vocab_size,
             max_positions=self.max_position_embeddings,

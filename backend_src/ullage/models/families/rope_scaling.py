@@ -58,6 +58,8 @@ def scale_rope(plain: Rope, head_size: int, parameters: RopeParameters, lengths:
     size = plain.size(head_size)
     if size == 0 or size % 2:
         raise ValueError(f"partial_rotary_factor {plain.fraction} does not rotate an even part of each head")
+    if parameters.factor not in (None, 1) and not (parameters.rope_type or parameters.type):
+        raise ValueError("the rope parameters have a factor but no rope_type")
     match parameters.kind:
         case "default" | "dynamic":  # dynamic scaling only starts past max_position_embeddings
             return plain, lengths.configured

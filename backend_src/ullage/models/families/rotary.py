@@ -1,19 +1,29 @@
 """Llama, and the families that differ from it in a few details."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
 from ullage.config.checkpoint import AttentionSpec, DecoderSpec, Rope, TensorNames
-from ullage.models.families.base import ActivationName, Count, Family, LayerCount, Positive, activation_of
+from ullage.models.families.base import (
+    ActivationName,
+    Count,
+    Family,
+    LayerCount,
+    Positive,
+    activation_of,
+    checked_head_size,
+)
 from ullage.models.families.rope_scaling import Fraction, Lengths, RopeParameters, Theta, scale_rope
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class Llama(Family, frozen=True, kw_only=True):
+    may_rotate_partly: ClassVar[bool] = False
+
     vocab_size: Count = 32000
     hidden_size: Count = 4096
     intermediate_size: Count = 11008
@@ -35,12 +45,16 @@ class Llama(Family, frozen=True, kw_only=True):
     partial_rotary_factor: Fraction | None = None
 
     def spec(self, max_model_len: int | None) -> DecoderSpec:
+        head_count = self.num_attention_heads
+        kv_head_count = self.num_key_value_heads or head_count
+        if head_count % kv_head_count:
+            raise ValueError(f"num_key_value_heads ({kv_head_count}) does not divide the {head_count} heads")
         rope, max_positions = self.rope(self.rope_values(), self.rope_theta, max_model_len)
         return DecoderSpec(
             layer_count=self.num_hidden_layers,
             hidden_size=self.hidden_size,
-            head_count=self.num_attention_heads,
-            kv_head_count=self.num_key_value_heads or self.num_attention_heads,
+            head_count=head_count,
+            kv_head_count=kv_head_count,
             head_size=self.head_size(),
             mlp_size=self.intermediate_size,
             vocab_size=self.vocab_size,
@@ -55,7 +69,7 @@ class Llama(Family, frozen=True, kw_only=True):
         )
 
     def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+        return checked_head_size(self.head_dim or self.hidden_size // self.num_attention_heads)
 
     def windows(self) -> list[int]:
         """Each layer's sliding window, or 0. A shorter list is repeated."""
@@ -70,6 +84,8 @@ class Llama(Family, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise ValueError(f"in the rope parameters: {error}") from None
         fraction = given.partial_rotary_factor or self.partial_rotary_factor or 1.0
+        if fraction != 1 and not self.may_rotate_partly:
+            raise ValueError(f"partial_rotary_factor is {fraction}, but this family rotates whole heads")
         pretrained = self.original_max_position_embeddings or given.original_max_position_embeddings
         configured = self.max_position_embeddings
         lengths = Lengths(configured=configured, pretrained=pretrained or configured, wanted=max_model_len)
@@ -121,6 +137,8 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
 
 
 class Phi3(Llama, frozen=True, kw_only=True):
+    may_rotate_partly: ClassVar[bool] = True
+
     vocab_size: Count = 32064
     hidden_size: Count = 3072
     intermediate_size: Count = 8192

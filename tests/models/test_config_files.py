@@ -1,0 +1,183 @@
+"""What a model's config files say is implemented, or refused by name."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import msgspec
+import pytest
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from tests.support.families import LONGROPE, YARN, edit_json
+from ullage.config.checkpoint import Checkpoint
+from ullage.config.settings import Settings
+from ullage.messages.errors import LoadError
+from ullage.messages.requests import SamplingParams
+from ullage.models.architectures import FAMILIES
+from ullage.models.checkpoint import open_checkpoint
+
+# Training, other heads, precision, and ids that the tokenizer supplies.
+INERT_KEYS = {
+    *("attention_dropout", "attn_pdrop", "dropout", "embd_pdrop", "layerdrop", "resid_pdrop"),
+    *("init_std", "initializer_range", "pretraining_tp", "reorder_and_upcast_attn", "use_cache"),
+    *("summary_activation", "summary_first_dropout", "summary_proj_to_labels", "summary_type"),
+    *("summary_use_proj", "bos_token_id", "pad_token_id"),
+}
+
+
+def open_config(folder, config, **settings):
+    (folder / "config.json").write_text(json.dumps(config))
+    return open_checkpoint(Settings(model=str(folder / "config.json"), **settings), with_weights=False)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_key_that_transformers_knows_is_read_with_its_default(model_type):
+    shared = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    theirs = {
+        field.name: field.default
+        for field in dataclasses.fields(CONFIG_MAPPING[model_type])
+        if field.name not in shared | INERT_KEYS
+    }
+    ours = msgspec.structs.asdict(FAMILIES[model_type][0]())
+    assert {key: ours.get(key, "not read") for key in theirs} == theirs
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "named"),
+    [
+        ("mixtral", {}, "'mixtral' is not supported.*llama, mistral"),
+        (None, {}, "model_type"),
+        ("qwen", {"auto_map": {"AutoConfig": "a.B"}}, "auto_map.*never run"),
+        ("llama", {"architectures": ["MyLlama"], "auto_map": {"AutoModel": "a.B"}}, "MyLlama.*never run"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForCausalLM"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq.*int8"),
+        ("llama", {"quantization": {"bits": 4}}, "quantised"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act"),
+        ("llama", {"hidden_size": "wide"}, "hidden_size"),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads"),
+        ("llama", {"num_key_value_heads": 5}, "num_key_value_heads"),
+        ("llama", {"hidden_size": 3200}, "head size.* is 100"),
+        ("llama", {"head_dim": 512}, "head size.* is 512"),
+        ("llama", {"head_dim": 2**30, "rope_scaling": YARN}, "head_dim"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"per_layer_config": {"0": {"hidden_act": "relu"}}}, "per_layer_config"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": {"type": "mystery"}}, "'mystery' is not supported"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "needs factor"),
+        ("llama", {"rope_scaling": {"factor": 2.0}}, "factor.*no rope_type"),
+        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "'proportional'"),
+        ("llama", {"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),
+        ("qwen2", {"layer_types": ["linear_attention"] * 32}, "layer_types"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 32}, "sliding_window"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("phi3", {"rope_scaling": LONGROPE}, "48 numbers"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters"),
+        ("gemma3", {}, "text_config"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
+        ("opt", {"word_embed_proj_dim": 512}, "word_embed_proj_dim"),
+        ("opt", {"_remove_final_layer_norm": True}, "_remove_final_layer_norm"),
+        ("opt", {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
+        ("opt", {"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(tmp_path, model_type, config, named):
+    with pytest.raises(LoadError, match=rf"In config\.json: .*{named}"):
+        open_config(tmp_path, {"model_type": model_type} | config)
+
+
+def test_a_supported_family_that_also_offers_remote_code_loads_without_it(tmp_path):
+    config = {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "auto_map": {"AutoConfig": "a.B"}}
+    assert open_config(tmp_path, config).decoder.head_size == 96
+
+
+def test_a_context_longer_than_the_models_is_refused_with_both_lengths(tmp_path):
+    config = {"model_type": "qwen2", "max_position_embeddings": 512, "rope_scaling": YARN}
+    assert open_config(tmp_path, config, max_model_len=2048).decoder.max_positions == 2048
+    with pytest.raises(LoadError, match=r"max_model_len is 2049.* only 2048"):
+        open_config(tmp_path, config, max_model_len=2049)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_generation_config", "expected"),
+    [
+        ({"eos_token_id": 7}, {"eos_token_id": [9, 7]}, (7, 9)),
+        ({"eos_token_id": [7, 8]}, {}, (7, 8)),
+        ({}, {"eos_token_id": 9}, (9,)),
+        ({}, {}, (2,)),
+        ({"eos_token_id": None}, {}, ()),
+        ({"eos_token_id": 50256}, {"eos_token_id": 0}, (0,)),
+    ],
+)
+def test_either_file_can_end_a_reply(copied_case, in_config, in_generation_config, expected):
+    folder, _ = copied_case("llama2")
+    edit_json(folder / "config.json", ["eos_token_id"], **in_config)
+    edit_json(folder / "generation_config.json", ["eos_token_id"], **in_generation_config)
+    assert open_checkpoint(Settings(model=str(folder))).eos_token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        ({"do_sample": True, "temperature": 0.6, "top_k": 20}, {"temperature": 0.6, "top_k": 20}),
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
+        ({"max_new_tokens": 99, "max_length": 20, "top_p": None}, {"max_tokens": 99}),
+    ],
+)
+def test_sampling_defaults_come_from_the_generation_config(copied_case, generation, expected):
+    folder, _ = copied_case("llama2")
+    edit_json(folder / "generation_config.json", **generation)
+    defaults = open_checkpoint(Settings(model=str(folder))).sampling_defaults
+    assert defaults == expected
+    SamplingParams(**defaults)
+
+
+@pytest.mark.parametrize("change", [{"stop_strings": ["\n"]}, {"forced_eos_token_id": 0}, {"top_p": 7}])
+def test_a_generation_config_that_cannot_be_honoured_is_refused(copied_case, change):
+    folder, _ = copied_case("llama2")
+    edit_json(folder / "generation_config.json", **change)
+    with pytest.raises(LoadError, match=rf"generation_config\.json: .*{next(iter(change))}"):
+        open_checkpoint(Settings(model=str(folder)))
+
+
+def test_a_decoding_strategy_that_is_not_applied_is_logged(copied_case, caplog):
+    folder, _ = copied_case("llama2")
+    edit_json(folder / "generation_config.json", num_beams=4, typical_p=1.0)
+    open_checkpoint(Settings(model=str(folder)))
+    assert "suggests num_beams, which" in caplog.text
+
+
+def test_the_stored_dtype_is_that_of_the_files_not_the_config(copied_case):
+    folder, _ = copied_case("llama2")
+    edit_json(folder / "config.json", dtype="bfloat16")
+    assert open_checkpoint(Settings(model=str(folder))).stored_dtype == "float32"
+    assert open_checkpoint(Settings(model=str(folder)), with_weights=False).stored_dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_file_is_named(copied_case, name):
+    folder, _ = copied_case("llama2")
+    (folder / name).unlink()
+    with pytest.raises(LoadError, match=f"has no {name}"):
+        open_checkpoint(Settings(model=str(folder)))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gpt2", "phi3-longrope"])
+def test_a_checkpoint_survives_the_trip_to_the_engine(saved_case, name):
+    checkpoint = open_checkpoint(Settings(model=str(saved_case(name)[0])))
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(checkpoint), type=Checkpoint) == checkpoint
+
+
+def test_opening_a_checkpoint_imports_neither_torch_nor_transformers(saved_case):
+    program = (
+        "import sys; from ullage.models.checkpoint import Settings, open_checkpoint;"
+        "open_checkpoint(Settings(model=sys.argv[1])); print({'torch', 'transformers'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, saved_case("llama2")[0]], text=True)
+    assert output.strip() == "set()"

@@ -1,0 +1,33 @@
+"""Every family on the GPU kernels: interpreted anywhere, and compiled where there is a GPU."""
+
+import pytest
+import torch
+
+from tests.support.bare_decoder import oracle_logits, random_ids, run_on_gpu_kernels
+from tests.support.families import FAMILY_CASES
+from tests.support.tiny import TINY_VOCAB_SIZE
+from tests.support.triton_interpreter import interpreter_process
+
+
+@pytest.fixture(scope="module")
+def interpret():
+    with interpreter_process() as interpret:
+        yield interpret
+
+
+@pytest.mark.parametrize("name", FAMILY_CASES)
+def test_interpreted_logits_match(saved_case, interpret, name):
+    folder, model = saved_case(name)
+    ids = random_ids(70, TINY_VOCAB_SIZE)  # past every window
+    logits = interpret(run_on_gpu_kernels, folder, ids, (50, 19, 1), "cpu")
+    torch.testing.assert_close(torch.from_numpy(logits), oracle_logits(model, ids), rtol=0, atol=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("name", FAMILY_CASES)
+def test_compiled_logits_match(saved_case, name):
+    folder, model = saved_case(name)
+    ids = random_ids(2048, TINY_VOCAB_SIZE)
+    logits = run_on_gpu_kernels(folder, ids, (256, 1, 37), "cuda")
+    torch.testing.assert_close(torch.from_numpy(logits), oracle_logits(model, ids), rtol=0, atol=2e-2)

@@ -1,0 +1,176 @@
+"""Hub names, through the real client against a small hub on loopback."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.families import edit_json
+from ullage.config.settings import Settings
+from ullage.messages.errors import LoadError
+from ullage.models.checkpoint import open_checkpoint
+
+FIRST, SECOND = "1" * 40, "2" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub = self.server
+        hub.asked.append(self.path)
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        commit = hub.refs.get(revision, revision)
+        if hub.failure:
+            return self._reply(*hub.failure)
+        if repository != "acme/tiny":
+            return self._reply(401, {"X-Error-Code": "RepoNotFound"})
+        if commit not in hub.commits:
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        path = hub.commits[commit] / name
+        if name in hub.forbidden:
+            return self._reply(403, {})
+        if not path.exists():
+            return self._reply(
+                404, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            )
+        content = path.read_bytes()
+        if self.command == "GET":
+            hub.downloaded.add(name)
+            hub.refs |= hub.pushed
+        return self._reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}, content)
+
+    do_GET = do_HEAD
+
+    def _reply(self, status, headers, content=b""):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, commits):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits, self.refs, self.pushed = commits, {"main": SECOND, "v1": FIRST}, {}
+        self.asked, self.downloaded, self.forbidden = [], set(), set()
+        self.failure, self.is_mirror = None, False
+        threading.Thread(target=self.serve_forever, args=[0.01]).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def hub(copied_case, tmp_path, monkeypatch):
+    hub = Hub({FIRST: copied_case("gpt2")[0], SECOND: copied_case("llama2")[0]})
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield hub
+    hub.stop()
+
+
+def open_tiny(model="acme/tiny", with_weights=True, **settings):
+    return open_checkpoint(Settings(model=model, **settings), with_weights=with_weights)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_only_the_needed_files_are_downloaded(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    for name in ("pytorch_model.bin", "model.onnx", "consolidated.safetensors", "modeling.py"):
+        (hub.commits[SECOND] / name).write_text("unwanted")
+    assert open_tiny().weight_files == ("model.safetensors",)
+    assert hub.downloaded == {
+        *("config.json", "generation_config.json", "model.safetensors"),
+        *("chat_template.jinja", "tokenizer.json", "tokenizer_config.json"),
+    }
+
+
+def test_a_plan_downloads_only_the_config(hub):
+    open_tiny(with_weights=False)
+    assert hub.downloaded == {"config.json"}
+
+
+@pytest.mark.parametrize("revision", ["v1", FIRST])
+def test_a_revision_chooses_the_commit(hub, revision):
+    checkpoint = open_tiny(revision=revision)
+    assert (Path(checkpoint.folder).name, checkpoint.decoder.norm) == (FIRST, "layer")
+
+
+def test_a_push_during_the_download_does_not_mix_commits(hub):
+    hub.pushed = {"main": FIRST}
+    weights = Path(open_tiny().folder) / "model.safetensors"
+    assert weights.read_bytes() == (hub.commits[SECOND] / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ({"model_type": "mamba"}, {}),
+        ({"quantization_config": {"quant_method": "gptq"}}, {}),
+        ({}, {"tensor_parallel_size": 3}),
+        ({}, {"max_model_len": 10**6}),
+    ],
+)
+def test_a_refusal_comes_before_any_large_download(hub, config, settings):
+    edit_json(hub.commits[SECOND] / "config.json", **config)
+    with pytest.raises(LoadError):
+        open_tiny(**settings)
+    assert hub.downloaded == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "acme/tniy"}, "'acme/tniy'.*spelling.*HF_TOKEN"),
+        ({"model": "models/acme/tiny"}, "neither a folder that exists nor a hub name"),
+        ({"model": "./acme"}, "does not exist"),
+        ({"revision": "v9"}, "no revision 'v9'"),
+        ({"load_format": "pt"}, "has no pytorch_model.bin"),
+    ],
+)
+def test_a_wrong_name_says_what_to_do(hub, settings, message):
+    with pytest.raises(LoadError, match=message):
+        open_tiny(**settings)
+
+
+def test_a_gated_model_says_how_to_get_in(hub):
+    hub.failure = (401, {"X-Error-Code": "GatedRepo"})
+    with pytest.raises(LoadError, match=r"gated.*HF_TOKEN"):
+        open_tiny()
+
+
+def test_an_optional_file_that_fails_to_download_is_not_taken_for_absent(hub):
+    hub.forbidden = {"generation_config.json"}
+    with pytest.raises(LoadError, match=r"generation_config\.json"):
+        open_tiny()
+
+
+@pytest.mark.parametrize("outage", ["stopped", "failing", "offline"])
+def test_without_the_hub_what_is_cached_loads_and_the_rest_says_why(hub, monkeypatch, outage):
+    online = open_tiny()
+    open_tiny(revision="v1", with_weights=False)
+    hub.asked.clear()
+    if outage == "stopped":
+        hub.stop()
+    hub.failure = (503, {})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    assert open_tiny() == online
+    assert len(hub.asked) == (outage == "failing")
+    reason = {"stopped": "cannot be reached", "failing": "503", "offline": "HF_HUB_OFFLINE"}[outage]
+    for settings in ({"revision": "v1"}, {"model": "acme/other"}):
+        with pytest.raises(LoadError, match=f"The cache has no .*{reason}"):
+            open_tiny(**settings)

@@ -1,0 +1,258 @@
+"""Each parameter is filled exactly once, from any format, or the load stops and says where."""
+
+import copy
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.bare_decoder import build_decoder, load_decoder, oracle_logits, random_ids, run_decoder
+from tests.support.families import CASES, FAMILY_CASES, edit_json
+from tests.support.tiny import TINY_VOCAB_SIZE
+from ullage.config.settings import Settings
+from ullage.messages.errors import LoadError
+from ullage.models import loader
+from ullage.models.checkpoint import open_checkpoint
+from ullage.models.weights import load_weights
+
+IDS = random_ids(40, TINY_VOCAB_SIZE)
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
+
+
+def assert_loads_as(folder, model):
+    logits = run_decoder(load_decoder(folder), IDS)
+    torch.testing.assert_close(logits, oracle_logits(model, IDS), rtol=0, atol=1e-4)
+
+
+def take_tensors(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
+def edit_tensors(folder, changes):
+    tensors = take_tensors(folder) | changes
+    save_file(
+        {name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors"
+    )
+
+
+def write_shards(folder, tensors, single_name, count):
+    stem, suffix = single_name.split(".")
+    names = (
+        [f"{stem}-{i + 1:05}-of-{count:05}.{suffix}" for i in range(count)] if count > 1 else [single_name]
+    )
+    weight_map = {key: names[index % count] for index, key in enumerate(tensors)}
+    for name in names:
+        part = {key: value for key, value in tensors.items() if weight_map[key] == name}
+        (save_file if suffix == "safetensors" else torch.save)(part, folder / name)
+    if count > 1:
+        (folder / f"{single_name}.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return [folder / name for name in names]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("single_name", ["model.safetensors", "pytorch_model.bin"])
+def test_every_format_loads(copied_case, single_name, count, dtype):
+    folder, model = copied_case("gpt2")
+    tensors = {name: tensor.to(dtype) for name, tensor in take_tensors(folder).items()}
+    write_shards(folder, tensors, single_name, count)
+    assert_loads_as(folder, copy.deepcopy(model).to(dtype).float())
+
+
+def test_pickled_views_and_transposes_load(copied_case):
+    folder, model = copied_case("llama2")
+    tensors = take_tensors(folder)
+    for index, (name, tensor) in enumerate(tensors.items()):
+        padded = torch.cat([tensor + 1, tensor], dim=-1)[..., tensor.shape[-1] :]
+        tensors[name] = padded if index % 2 else tensor.t().contiguous().t()
+    torch.save(tensors, folder / "pytorch_model.bin")
+    assert_loads_as(folder, model)
+
+
+@pytest.mark.parametrize("name", ["phi3", "gpt2"])
+def test_slabs_need_not_line_up_with_anything(saved_case, monkeypatch, name):
+    monkeypatch.setattr(loader, "SLAB_ELEMENTS", 450)
+    assert_loads_as(*saved_case(name))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_stored_number_is_written_exactly_once(saved_case, name):
+    folder, _ = saved_case(name)
+    checkpoint = open_checkpoint(Settings(model=str(folder)))
+    buffers = []
+
+    def reserve(buffer_name, shape, dtype):
+        buffers.append((buffer_name, torch.zeros(shape, dtype=dtype)))
+        return buffers[-1][1]
+
+    load_weights(build_decoder(checkpoint.decoder, reserve=reserve), checkpoint)
+    held = sum(int(buffer.count_nonzero()) for buffer_name, buffer in buffers if buffer_name != "rope")
+    stored = sum(int(tensor.count_nonzero()) for tensor in load_file(folder / "model.safetensors").values())
+    assert held == stored - (checkpoint.decoder.first_position_row or 0) * checkpoint.decoder.hidden_size
+
+
+@pytest.mark.parametrize("kept", [["model.embed_tokens"], ["lm_head"], ["model.embed_tokens", "lm_head"]])
+def test_tied_embeddings_load_under_either_name_or_both(copied_case, kept):
+    folder, model = copied_case("qwen2")
+    table = {f"{name}.weight": model.lm_head.weight.detach().clone() for name in kept}
+    edit_tensors(folder, {"model.embed_tokens.weight": None} | table)
+    assert_loads_as(folder, model)
+
+
+def test_a_tied_head_that_differs_from_the_embedding_is_refused(copied_case):
+    folder, _ = copied_case("llama2")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    with pytest.raises(LoadError, match=r"'lm_head\.weight' .* differs .* tie_word_embeddings"):
+        load_decoder(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "cause"),
+    [
+        ("lm_head.weight", None, "lack"),
+        ("model.embed_tokens.weight", None, "lack"),
+        ("model.layers.1.mlp.up_proj.weight", None, "lack"),
+        ("model.layers.0.self_attn.q_proj.bias", torch.ones(64), "no place"),
+        ("model.layers.2.input_layernorm.weight", torch.ones(64), "no place"),
+        ("model.layers.0.mlp.down_proj.weight", torch.ones(96, 64), "shape [96, 64]"),
+        ("model.norm.weight", torch.ones(1, 64), "shape [1, 64]"),
+        ("model.layers.0.mlp.down_proj.weight", torch.ones(64, 96, dtype=torch.int8), "is I8"),
+        ("model.layers.0.mlp.down_proj.weight", torch.full((64, 96), -1e5), "float16 cannot hold"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_by_name(copied_case, name, tensor, cause):
+    folder, _ = copied_case("llama2")
+    edit_tensors(folder, {name: tensor})
+    with pytest.raises(LoadError) as refusal:
+        load_decoder(folder, weight_dtype=torch.float16)
+    assert name in str(refusal.value) and cause in str(refusal.value)
+
+
+def test_a_tensor_in_two_shards_is_refused(copied_case):
+    folder, _ = copied_case("llama2")
+    first, second = write_shards(folder, take_tensors(folder), "model.safetensors", 2)
+    save_file(load_file(first) | load_file(second), folder / "both")
+    (folder / "both").replace(second)
+    with pytest.raises(LoadError, match=f"in both .*{first.name} and .*{second.name}"):
+        load_decoder(folder)
+
+
+@pytest.mark.parametrize("after_opening", [False, True])
+@pytest.mark.parametrize("single_name", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (Path.unlink, "has no|cannot be read"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes()[:20]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: path.write_text("<html>Sign in</html>"), "damaged"),
+        (lambda path: path.write_text(LFS_POINTER), "Git LFS pointer"),
+    ],
+)
+def test_a_bad_shard_is_named(copied_case, single_name, damage, cause, after_opening):
+    folder, _ = copied_case("llama2")
+    _, shard, _ = write_shards(folder, take_tensors(folder), single_name, 3)
+    settings = Settings(model=str(folder))
+    checkpoint = open_checkpoint(settings)
+    damage(shard)
+    with pytest.raises(LoadError, match=cause) as refusal:
+        load_weights(build_decoder(checkpoint.decoder), checkpoint) if after_opening else open_checkpoint(
+            settings
+        )
+    assert shard.name in str(refusal.value)
+
+
+def test_an_index_cannot_name_files_outside_the_model(copied_case):
+    folder, _ = copied_case("llama2")
+    (folder / "model.safetensors").rename(folder.parent / "other.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
+    with pytest.raises(LoadError, match="outside the model's folder"):
+        load_decoder(folder)
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.mkdir, (self.path,)
+
+
+def test_code_in_a_pickle_is_not_run(copied_case):
+    folder, _ = copied_case("llama2")
+    torch.save(take_tensors(folder) | {"extra": MakesFolder(folder / "ran")}, folder / "pytorch_model.bin")
+    with pytest.raises(LoadError, match=r"pytorch_model\.bin .* more than tensors"):
+        load_decoder(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_repacked_pickle_is_refused_rather_than_misread(copied_case, compression):
+    folder, _ = copied_case("llama2")
+    torch.save(take_tensors(folder), folder / "saved")
+    with (
+        zipfile.ZipFile(folder / "saved") as saved,
+        zipfile.ZipFile(folder / "pytorch_model.bin", "w") as packed,
+    ):
+        for name in saved.namelist():
+            packed.writestr(name, saved.read(name), compression)
+    with pytest.raises(LoadError, match=r"pytorch_model\.bin .* safetensors"):
+        load_decoder(folder)
+
+
+@pytest.mark.parametrize("name", FAMILY_CASES)
+def test_dummy_weights_need_only_a_config_and_repeat(saved_case, tmp_path, name):
+    shutil.copy(saved_case(name)[0] / "config.json", tmp_path)
+    first, second = (run_decoder(load_decoder(tmp_path, {"load_format": "dummy"}), IDS) for _ in range(2))
+    assert torch.equal(first, second)
+    assert first.std() > 0.05
+
+
+def test_a_rope_table_is_the_same_whatever_the_context(saved_case):
+    folder, _ = saved_case("qwen2")
+    (short,), (long,) = (load_decoder(folder, max_context=n).rope_tables.values() for n in (1031, 2048))
+    assert torch.equal(short, long[:1031])
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_is_drawn_only_on_a_terminal(saved_case, capsys, monkeypatch, terminal):
+    folder, _ = saved_case("llama2")
+    capsys.readouterr()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    load_decoder(folder)
+    printed = capsys.readouterr()
+    assert not printed.out
+    assert "Loading weights: 100%" in printed.err if terminal else not printed.err
+
+
+MEASURE_LOAD = """
+import re, sys, torch
+from pathlib import Path
+from tests.support.bare_decoder import Settings, build_decoder, load_weights, open_checkpoint
+
+def status_kib(key):
+    return int(re.search(rf"{key}:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+checkpoint = open_checkpoint(Settings(model=sys.argv[1]))
+decoder = build_decoder(checkpoint.decoder, weight_dtype=torch.bfloat16)
+before_kib = status_kib("VmRSS")
+load_weights(decoder, checkpoint)
+print((status_kib("VmHWM") - before_kib) // 1024, "transformers" in sys.modules)
+"""
+
+
+def test_loading_260_mb_of_weights_takes_little_memory_and_no_transformers():
+    command = [sys.executable, "-c", MEASURE_LOAD, "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    growth_mib, imported_transformers = output.split()
+    assert int(growth_mib) < 32
+    assert imported_transformers == "False"

@@ -1,0 +1,63 @@
+"""Ranks run as threads here; what they compute must not depend on how they are connected."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support.bare_decoder import load_decoder, random_ids, run_decoder
+from tests.support.families import FAMILY_CASES
+from tests.support.tiny import TINY_VOCAB_SIZE
+from ullage.config.checkpoint import DecoderSpec
+from ullage.messages.errors import LoadError
+from ullage.models.sharding import shard_of, valid_sizes
+
+
+class ThreadRank:
+    def __init__(self, rank, board, barrier):
+        self.rank, self.size, self._board, self._barrier = rank, len(board), board, barrier
+
+    def all_reduce(self, x):
+        x.copy_(sum(self._exchange(x)))
+
+    def gather_columns(self, part):
+        return torch.cat(self._exchange(part), dim=1)
+
+    def _exchange(self, part):
+        self._board[self.rank] = part.clone()
+        self._barrier.wait()
+        parts = list(self._board)
+        self._barrier.wait()
+        return parts
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("name", [*FAMILY_CASES, "llama-biases"])
+def test_every_rank_gives_the_logits_of_the_whole_model(saved_case, name, size):
+    folder, _ = saved_case(name)
+    ids = random_ids(60, TINY_VOCAB_SIZE)
+    board, barrier = [None] * size, threading.Barrier(size, timeout=60)
+    decoders = [load_decoder(folder, group=ThreadRank(rank, board, barrier)) for rank in range(size)]
+    expected = run_decoder(load_decoder(folder), ids)
+    with ThreadPoolExecutor(size) as pool:
+        for logits in pool.map(lambda decoder: run_decoder(decoder, ids, (50, 1, 9)), decoders):
+            torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+
+
+def test_a_rank_reads_only_its_slice(saved_case, monkeypatch):
+    folder, _ = saved_case("llama2")
+    counts, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1])
+    load_decoder(folder, group=SimpleNamespace(rank=1, size=4))
+    assert 0.22 < sum(counts) / (folder / "model.safetensors").stat().st_size < 0.28
+
+
+def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do():
+    shape = {"layer_count": 1, "hidden_size": 576, "head_size": 64, "vocab_size": 100, "max_positions": 8}
+    smollm = DecoderSpec(**shape, head_count=9, kv_head_count=3, mlp_size=1536)
+    with pytest.raises(LoadError, match=r"tensor_parallel_size 2 .* Use one of: 1, 3\.$"):
+        shard_of(smollm, 0, 2)
+    assert valid_sizes(DecoderSpec(**shape, head_count=28, kv_head_count=4, mlp_size=7 * 64)) == [1, 2, 4, 28]

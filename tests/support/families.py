@@ -1,0 +1,78 @@
+"""Tiny checkpoints of every family, and of each variation that changes the maths."""
+
+import json
+
+from tests.support.tiny import save_tiny
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+GEMMA3 = {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 21, "sliding_window_pattern": 2}
+OPT = {"ffn_dim": 96, "init_std": 0.2}
+
+# Name: model_type and config. One of each family, with what its real checkpoints use.
+FAMILY_CASES = {
+    "llama": ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500_000.0}}),
+    "mistral": ("mistral", {"sliding_window": 37}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": YARN | {"rope_theta": 1e6}}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "phi3": ("phi3", {"sliding_window": 45, "partial_rotary_factor": 0.75}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gpt2": ("gpt2", {}),
+    "opt": ("opt", OPT),
+}
+VARIATIONS = {
+    "llama2": ("llama", {"num_key_value_heads": 4}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "llama-wide-heads": ("llama", {"head_dim": 48, "rms_norm_eps": 0.01}),
+    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama-dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    "llama-yarn-mscale": (
+        "llama",
+        {
+            "rope_parameters": YARN
+            | {"mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False, "beta_fast": 16.0}
+        },
+    ),
+    "llama-yarn-magnitude": (
+        "llama",
+        {"rope_parameters": YARN | {"attention_factor": 1.3, "beta_slow": 2.0}},
+    ),
+    "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "qwen2-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
+    "qwen2-unused-window": ("qwen2", {"sliding_window": 30, "max_window_layers": 0}),
+    "qwen3-biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
+    "phi3-longrope": (
+        "phi3",
+        {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 128, "rope_parameters": LONGROPE},
+    ),
+    "gemma3-linear": ("gemma3_text", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gpt2-scaled-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 80}),
+    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+    "opt-no-biases": ("opt", OPT | {"enable_bias": False, "activation_function": "gelu"}),
+}
+CASES = FAMILY_CASES | VARIATIONS
+MAX_POSITIONS = 2048
+
+
+def save_case(folder, name):
+    model_type, config = CASES[name]
+    # transformers edits the dictionaries that it is given.
+    return save_tiny(
+        folder, model_type, max_position_embeddings=MAX_POSITIONS, **json.loads(json.dumps(config))
+    )
+
+
+def edit_json(path, drop=(), **changes):
+    values = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(values | changes))
