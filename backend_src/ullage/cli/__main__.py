@@ -1,0 +1,3 @@
+from ullage.cli.main import main
+
+main()

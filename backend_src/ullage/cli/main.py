@@ -1,0 +1,33 @@
+"""The `ullage` command. Only the subcommand that runs is imported, so that a health probe starts quickly."""
+
+import importlib
+import sys
+
+import typer
+
+COMMANDS = {
+    "serve": "Serve a model through Triton, with an OpenAI-compatible API beside it.",
+    "chat": "Chat with a running server in the terminal.",
+    "plan": "Print a model's memory plan, from its config alone.",
+    "check": "Check that this machine can run the engine.",
+    "health": "Ask the models on this machine whether they are ready, or live.",
+    "bench": "Measure a running server under load.",
+    "init": "Write a Triton model repository.",
+    "install-backend": "Install Ullage as the `vllm` backend of an existing Triton.",
+}
+
+
+def main() -> None:
+    # Plain help: the boxed kind cuts long flag names short at 80 columns.
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback(help="An LLM inference engine for Triton Inference Server.")(lambda: None)
+    chosen = next((argument for argument in sys.argv[1:] if not argument.startswith("-")), None)
+    for name, summary in COMMANDS.items():
+        if name == chosen:
+            function_name = name.replace("-", "_")
+            app.command(name)(getattr(importlib.import_module(f"ullage.cli.{function_name}"), function_name))
+        else:
+            app.command(name, help=summary)(lambda: None)  # only ever listed
+    app(prog_name="ullage")

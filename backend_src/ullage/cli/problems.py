@@ -1,0 +1,19 @@
+"""How a command gives up: one message on standard error, and no traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ullage.config.parsing import SettingsError
+
+
+class CommandError(Exception):
+    """The message names what is missing or wrong, and the remedy."""
+
+
+@contextmanager
+def exit_on_problem() -> Iterator[None]:
+    try:
+        yield
+    except (CommandError, SettingsError, OSError) as problem:
+        sys.exit(f"ullage: {problem}")

@@ -1,0 +1,110 @@
+"""The life of `ullage serve` once its children run: waiting for ready, watching, and draining."""
+
+import contextlib
+import http.client
+import math
+import select
+import subprocess
+
+from ullage.cli.children import Children, ending_of
+from ullage.cli.ports import Ports, is_listening
+from ullage.cli.problems import CommandError
+from ullage.triton_backend.addresses import find_addresses, has_died, identity_of, load_failures
+from ullage.triton_backend.control import Drain, Status, ask_status, put_question
+
+_START_POLL_SECONDS = 0.1
+_WATCH_POLL_SECONDS = 0.5
+_STOP_POLL_SECONDS = 0.05
+_GATEWAY_CONNECT_SECONDS = 10
+_DRAIN_MARGIN_SECONDS = 3  # for a stub to fail what is left and say so
+# Nothing is in flight by then, but Triton would wait half a minute for an idle HTTP connection to close.
+_EXIT_SECONDS = 5
+
+
+class Supervisor:
+    def __init__(
+        self, children: Children, triton: subprocess.Popen[bytes], gateway: subprocess.Popen[bytes]
+    ) -> None:
+        self._children = children
+        self._triton = triton
+        self._gateway = gateway
+        self._server_id = str(identity_of(triton.pid))
+
+    def wait_until_ready(self, host: str, ports: Ports) -> bool:
+        """False if told to stop first. Triton opens its ports when its models have loaded."""
+
+        def listening() -> bool:
+            self._check_processes(loading=True)
+            return all(is_listening(host, port) for port in (ports.grpc, ports.openai))
+
+        def connected() -> bool:
+            return is_listening(host, ports.http) and (
+                not self.statuses() or _gateway_is_ready(host, ports.openai)
+            )
+
+        return not (
+            self._children.wait(listening, math.inf, _START_POLL_SECONDS)
+            or self._children.wait(connected, _GATEWAY_CONNECT_SECONDS, _START_POLL_SECONDS)
+        )
+
+    def statuses(self) -> list[Status]:
+        found = []
+        for address in find_addresses(self._server_id):
+            with contextlib.suppress(OSError):
+                found.append(ask_status(address, timeout_seconds=3))
+        return found
+
+    def watch(self) -> None:
+        """Returns when told to stop, and raises when a process dies."""
+
+        def check() -> bool:
+            self._check_processes(loading=False)
+            self._check_stubs()
+            return False
+
+        self._children.wait(check, math.inf, _WATCH_POLL_SECONDS)
+
+    def drain(self, timeout_seconds: float) -> None:
+        """Triton is stopped last, as it would end streams with no final error. A signal cuts this short."""
+        self._gateway.terminate()
+        with contextlib.ExitStack() as stack:
+            draining = []
+            for address in find_addresses(self._server_id):
+                with contextlib.suppress(OSError):
+                    draining.append(stack.enter_context(put_question(address, Drain(timeout_seconds), 1)))
+
+            def drained() -> bool:
+                return len(select.select(draining, [], [], 0)[0]) == len(draining)
+
+            if self._children.wait(drained, timeout_seconds + _DRAIN_MARGIN_SECONDS, _STOP_POLL_SECONDS):
+                return
+        self._triton.terminate()
+        self._children.wait(
+            lambda: None not in (self._triton.poll(), self._gateway.poll()), _EXIT_SECONDS, _STOP_POLL_SECONDS
+        )
+
+    def _check_processes(self, *, loading: bool) -> None:
+        if (returncode := self._triton.poll()) is not None:
+            reasons = load_failures(self._server_id) if loading else []
+            raise CommandError(
+                "\n".join(reasons) or f"tritonserver {ending_of(returncode)}; see its log above."
+            )
+        if (returncode := self._gateway.poll()) is not None:
+            raise CommandError(f"The OpenAI gateway {ending_of(returncode)}; see its log above.")
+
+    def _check_stubs(self) -> None:
+        for address in find_addresses(self._server_id):
+            if has_died(address):
+                raise CommandError(
+                    f"Triton's stub process {address.stub_pid} died, and Triton never replaces one; "
+                    "start the server again."
+                )
+
+
+def _gateway_is_ready(host: str, port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == http.HTTPStatus.OK
+        except (OSError, http.client.HTTPException):
+            return False

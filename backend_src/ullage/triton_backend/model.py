@@ -1,0 +1,18 @@
+"""The decoupled model that hosts the engine. A repository's `model.py` imports this class and no more."""
+
+from pathlib import Path
+
+import triton_python_backend_utils as pb_utils
+
+from ullage.triton_backend.host import Service
+from ullage.triton_backend.hosted_model import HostedModel
+
+
+class TritonPythonModel(HostedModel):
+    decoupled = True
+
+    def make_service(self, args: dict[str, str]) -> Service:
+        # Imported late, because Triton also loads this file in a throw-away stub to complete the config.
+        from ullage.triton_backend.engine_service import EngineService
+
+        return EngineService(args, Path(pb_utils.get_model_dir()).resolve() / "model.json")

@@ -1,0 +1,159 @@
+"""A real `ullage serve`, with the real tritonserver below it, on free loopback ports."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ULLAGE = [sys.executable, "-m", "ullage.cli"]
+START_TIMEOUT_SECONDS = 540  # a first start downloads the model and compiles the kernels
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def wait_until(condition, timeout_seconds=30):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout_seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout_seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def setting_flags(settings):
+    flags = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            flags.append(f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    return flags
+
+
+class Server:
+    """`with Server(max_model_len=64) as server:` serves SmolLM2 as `llm` and `llm_unary`, with metrics on.
+
+    Keywords are flags of `ullage serve`. Every URL is `host:port`.
+    """
+
+    def __init__(self, model=SMOLLM, *, repository=None, triton_flags=(), environment=None, **settings):
+        ports = dict(zip(("http", "grpc", "metrics", "openai"), free_ports(4), strict=True))
+        self.http_url, self.grpc_url, self.metrics_url, self.openai_url = (
+            f"127.0.0.1:{port}" for port in ports.values()
+        )
+        self._folder = Path(tempfile.mkdtemp(prefix="ullage-test-"))
+        self.runtime_folder = self._folder / "run"
+        self.environment = os.environ | {"ULLAGE_RUNTIME_DIR": str(self.runtime_folder)} | (environment or {})
+        self.command = [
+            *ULLAGE,
+            "serve",
+            str(model) if repository is None else f"--model-repository={repository}",
+            *(f"--{name}-port={port}" for name, port in ports.items()),
+            *setting_flags(settings),
+            "--",
+            *triton_flags,
+        ]
+
+    def __enter__(self):
+        self.launch()
+        try:
+            wait_until(lambda: self.process.poll() is not None or self._is_ready(), START_TIMEOUT_SECONDS)
+            assert self.process.poll() is None, f"the server exited:\n{self.log}"
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, error_type, error, traceback):
+        self.close()
+        if error is not None:
+            print(self.log)
+
+    def launch(self):
+        """Start without waiting for ready. `close` must follow."""
+        self._log_file = tempfile.TemporaryFile()  # noqa: SIM115, to be readable after `close`
+        self.process = subprocess.Popen(
+            self.command, env=self.environment, stdout=self._log_file, stderr=subprocess.STDOUT
+        )
+
+    def close(self):
+        """Stop at once, as a second Ctrl-C does. Tests of draining signal `process` themselves."""
+        descendants = self.descendants()
+        deadline = time.monotonic() + 15
+        while self.process.poll() is None and time.monotonic() < deadline:
+            self.process.terminate()
+            time.sleep(0.1)
+        self.process.kill()
+        self.process.wait()
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    @property
+    def log(self):
+        descriptor = self._log_file.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def descendants(self):
+        if self.process.poll() is not None:
+            return []
+        return [process for process in psutil.Process(self.process.pid).children(True) if is_alive(process)]
+
+    def pids_running(self, *parts):
+        """The living descendants whose command line holds every one of `parts`, oldest first."""
+        pids = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if all(part in " ".join(process.cmdline()) for part in parts):
+                    pids.append((process.create_time(), process.pid))
+        return [pid for _, pid in sorted(pids)]
+
+    def engine_pids(self):
+        return self.pids_running("ullage.execution.process")
+
+    def stub_pid(self, model_name="llm"):
+        (pid,) = self.pids_running("triton_python_backend_stub", f"/{model_name}/1/")
+        return pid
+
+    def health(self, *flags):
+        command = [*ULLAGE, "health", *flags]
+        return subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=60)
+
+    def metrics_text(self):
+        with urllib.request.urlopen(f"http://{self.metrics_url}/metrics", timeout=30) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum over the series that have these labels. A metric that is absent is a failure."""
+        series = re.findall(rf"^{re.escape(name)}\{{(.*)\}} (\S+)$", self.metrics_text(), re.MULTILINE)
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        values = [float(value) for found, value in series if all(label in found for label in wanted)]
+        assert values, f"no series {name} {labels}"
+        return sum(values)
+
+    def _is_ready(self):
+        return "Ullage is ready." in self.log
