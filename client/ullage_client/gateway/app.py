@@ -1,0 +1,85 @@
+"""The routes."""
+
+import time
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from ullage_client.client import AsyncClient
+from ullage_client.errors import UllageError, UnavailableError
+from ullage_client.gateway.answers import answer, json_response
+from ullage_client.gateway.bodies import ChatBody, CompletionBody, JsonObject, decode_json
+from ullage_client.gateway.catalog import Catalog
+from ullage_client.gateway.chat import ChatJob
+from ullage_client.gateway.completions import CompletionJob
+from ullage_client.gateway.errors import error_response
+from ullage_client.gateway.guard import Guard
+from ullage_client.replies import Model
+
+
+def create_app(client: AsyncClient, api_key: str | None, max_body_bytes: int) -> ASGIApp:
+    catalog = Catalog(client)
+    started_at = int(time.time())
+
+    async def chat(request: Request) -> Response:
+        body = decode_json(request.scope["body"], ChatBody)
+        model = await catalog.find(body.model)
+        return await answer(client, ChatJob(body, model), body, model)
+
+    async def complete(request: Request) -> Response:
+        body = decode_json(request.scope["body"], CompletionBody)
+        model = await catalog.find(body.model)
+        return await answer(client, CompletionJob(body, model), body, model)
+
+    async def list_models(_: Request) -> Response:
+        return json_response({"object": "list", "data": [card(model) for model in await catalog.current()]})
+
+    async def show_model(request: Request) -> Response:
+        return json_response(card(await catalog.find(request.path_params["name"])))
+
+    async def health(_: Request) -> Response:
+        """Asks each engine now: Triton's own probes stay green over a dead backend."""
+        try:
+            models = await catalog.current()
+        except UllageError as error:
+            raise UnavailableError(str(error)) from None
+        if not models:
+            raise UnavailableError("Triton has no Ullage model loaded.")
+        for model in models:
+            if not model.ready:
+                raise UnavailableError(f"`{model.name}` is not ready: {model.reason}")
+        return json_response({"status": "ok"})
+
+    def card(model: Model) -> JsonObject:
+        return {
+            "id": model.served_model_name,
+            "object": "model",
+            "created": started_at,
+            "owned_by": "ullage",
+            "max_model_len": model.max_model_len,
+        }
+
+    routes = [
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/completions", complete, methods=["POST"]),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", show_model),
+        Route("/health", health),
+    ]
+    handlers = dict.fromkeys((UllageError, HTTPException, Exception), _describe_failure)
+    return Guard(Starlette(routes=routes, exception_handlers=handlers), api_key, max_body_bytes)
+
+
+async def _describe_failure(request: Request, error: Exception) -> Response:
+    if isinstance(error, UllageError):
+        return error_response(error)
+    if isinstance(error, HTTPException):
+        code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
+        return error_response(
+            UllageError(f"There is no {request.method} {request.scope['path'][:200]}.", code)
+        )
+    return error_response(UllageError("The gateway failed. Its log has the cause."))

@@ -1,0 +1,132 @@
+"""`/v1/completions`: batched prompts, echo, and logprobs in the legacy shape."""
+
+import codecs
+from collections.abc import Sequence
+from typing import cast
+
+from ullage_client.gateway.bodies import CompletionBody, JsonObject
+from ullage_client.gateway.errors import FieldError
+from ullage_client.gateway.options import shared_options
+from ullage_client.replies import EchoedPrompt, Model, Reply, Sample, Token, TokenScore
+from ullage_client.requests import Prompt
+
+MAX_PROMPTS = 256
+
+
+class CompletionJob:
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, model: Model) -> None:
+        self._body = body
+        self._offsets: dict[int, _TextOffsets] = {}  # by choice, from its first chunk on
+        self.prompts = _prompts(body)
+        self.options = shared_options(body, model)
+        # The engine always generates, so a request only to score its prompt asks for one token and drops it.
+        self.keeps_output = not (body.echo and body.max_tokens == 0)
+        if not self.keeps_output:
+            self.options["max_tokens"] = 1
+        if body.logprobs is not None:
+            self.options["logprobs"] = body.logprobs
+        if body.echo:
+            self.options["return_prompt"] = True
+        if body.prompt_logprobs is not None:
+            self.options["prompt_logprobs"] = body.prompt_logprobs
+        elif body.echo and body.logprobs is not None:
+            self.options["prompt_logprobs"] = body.logprobs
+
+    def whole_choice(self, index: int, sample: Sample, reply: Reply) -> JsonObject:
+        if not self.keeps_output:
+            sample = Sample("", 0, sample.finish_reason and "length", [], [])
+        choice: JsonObject = {
+            "index": index,
+            "text": reply.prompt.text + sample.text if reply.prompt else sample.text,
+            "logprobs": None if self._body.logprobs is None else self._logprobs(index, sample, reply),
+            "finish_reason": sample.finish_reason,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = sample.token_ids
+        if self._body.prompt_logprobs is not None and reply.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = [None, *map(_by_token_id, reply.prompt_logprobs)]
+        return choice
+
+    def streamed_choices(self, index: int, sample: Sample, reply: Reply) -> list[JsonObject]:
+        has_prompt = reply.prompt is not None or reply.prompt_logprobs is not None
+        has_news = sample.token_count or sample.text or sample.finish_reason or has_prompt
+        return [self.whole_choice(index, sample, reply)] if has_news else []
+
+    def _logprobs(self, index: int, sample: Sample, reply: Reply) -> JsonObject:
+        offsets = self._offsets.setdefault(index, _TextOffsets())
+        scores = sample.logprobs or []
+        first_token = []
+        if reply.prompt:
+            prompt_scores = reply.prompt_logprobs or []
+            first_token = reply.prompt.tokens[:1]
+            text_offsets = offsets.of_prompt(reply.prompt, prompt_scores)
+            text_offsets += offsets.of(scores)
+            scores = prompt_scores + scores
+        else:
+            text_offsets = offsets.of(scores)
+        unscored = [None] * len(first_token)
+        return {
+            "tokens": first_token + [_label(score.token) for score in scores],
+            "token_logprobs": unscored + [score.token.logprob for score in scores],
+            "top_logprobs": [*unscored, *map(_by_label, scores)],
+            "text_offset": text_offsets,
+        }
+
+
+class _TextOffsets:
+    """Where each token starts in a choice's text, in characters. One character may span several tokens."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
+
+    def of(self, scores: list[TokenScore]) -> list[int]:
+        offsets = []
+        for score in scores:
+            offsets.append(self._length)
+            self._length += len(self._decoder.decode(score.token.utf8))
+        return offsets
+
+    def of_prompt(self, prompt: EchoedPrompt, scores: list[TokenScore]) -> list[int]:
+        first = prompt.tokens[0]
+        self._length = len(first) if prompt.text.startswith(first) else 0  # a BOS is not in the text
+        offsets = [0, *self.of(scores)]
+        self._decoder.reset()
+        self._length = len(prompt.text)
+        return offsets
+
+
+def _prompts(body: CompletionBody) -> Sequence[Prompt]:
+    prompt = body.prompt
+    if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
+        return [cast(Prompt, prompt)]
+    if any(isinstance(item, int) for item in prompt):
+        raise FieldError("prompt", "`prompt` mixes token ids with prompts. Put each prompt's ids in a list.")
+    if len(prompt) > MAX_PROMPTS:
+        raise FieldError("prompt", f"`prompt` has {len(prompt)} prompts; the limit is {MAX_PROMPTS}.")
+    return cast(list[Prompt], prompt)
+
+
+def _label(token: Token) -> str:
+    """OpenAI's spelling of a token that is only part of a character."""
+    if token.text.encode() == token.utf8:
+        return token.text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)
+
+
+def _by_label(score: TokenScore) -> dict[str, float]:
+    top: dict[str, float] = {}
+    for token in score.top:
+        top.setdefault(_label(token), token.logprob)  # of two tokens spelt alike, the likelier
+    return top
+
+
+def _by_token_id(score: TokenScore) -> dict[int, JsonObject]:
+    """vLLM's shape, with the actual token first."""
+    return {
+        token.id: {"logprob": token.logprob, "rank": token.rank, "decoded_token": token.text}
+        for token in (score.token, *score.top)
+    }

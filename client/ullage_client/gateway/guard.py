@@ -1,0 +1,90 @@
+"""What every HTTP request passes first: the key, the limits on bodies, and the watch for a disconnect."""
+
+import asyncio
+import hashlib
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ullage_client.errors import OverloadedError, UllageError
+from ullage_client.gateway.errors import error_response
+
+BODY_TIMEOUT_SECONDS = 60
+# Open requests may together hold this many bodies of the largest size.
+HELD_BODY_COUNT = 8
+
+
+class Guard:
+    """ASGI middleware. It reads the body, and leaves it in `scope["body"]`."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
+        self._app = app
+        self._key_digest = None if api_key is None else hashlib.sha256(api_key.encode()).digest()
+        self._max_body_bytes = max_body_bytes
+        self._held_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = scope["body"] = bytearray()
+        try:
+            headers = Headers(scope=scope)
+            if scope["path"] != "/health":
+                self._check_key(headers.get("authorization", ""))
+            self._check_size(int(headers.get("content-length", 0)))
+            await self._read_into(body, receive)
+        except UllageError as error:
+            await error_response(error)(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        else:
+            await self._answer_while_connected(scope, receive, send)
+        finally:
+            self._held_bytes -= len(body)
+
+    def _check_key(self, authorization: str) -> None:
+        if self._key_digest is None:
+            return
+        scheme, _, key = authorization.partition(" ")
+        # Digests are equally long, so the comparison's time hides the key's length too.
+        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        if not (hmac.compare_digest(digest, self._key_digest) and scheme.lower() == "bearer"):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise UllageError(message, "invalid_api_key")
+
+    def _check_size(self, body_bytes: int) -> None:
+        if body_bytes > self._max_body_bytes:
+            message = f"The body is larger than the limit of {self._max_body_bytes} bytes. Send less."
+            raise UllageError(message, "request_too_large")
+
+    async def _read_into(self, body: bytearray, receive: Receive) -> None:
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+                while True:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise ClientDisconnect
+                    piece = message.get("body", b"")
+                    self._check_size(len(body) + len(piece))
+                    if self._held_bytes + len(piece) > HELD_BODY_COUNT * self._max_body_bytes:
+                        raise OverloadedError("Open requests hold all the memory for bodies. Try again soon.")
+                    body += piece
+                    self._held_bytes += len(piece)
+                    if not message.get("more_body"):
+                        return
+        except TimeoutError:
+            reason = f"The body did not arrive within {BODY_TIMEOUT_SECONDS} seconds."
+            raise UllageError(reason, "body_timeout") from None
+
+    async def _answer_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """After the body, the only message left to receive is the disconnect."""
+        answer = asyncio.ensure_future(self._app(scope, receive, send))
+        disconnect = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((answer, disconnect), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            disconnect.cancel()
+            answer.cancel()
+        await asyncio.wait((answer,))
+        if not answer.cancelled():
+            answer.result()

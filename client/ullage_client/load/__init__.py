@@ -1,0 +1,1 @@
+"""The load generator behind `ullage bench` and the comparisons in benchmarks/."""

@@ -1,0 +1,69 @@
+"""What comes back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Token(Struct, frozen=True, gc=False):
+    """A token's place in the model's raw distribution. `text` holds U+FFFD if `utf8` is a fragment."""
+
+    id: int
+    text: str
+    utf8: bytes
+    logprob: float
+    rank: int
+
+
+class TokenScore(Struct, frozen=True):
+    token: Token
+    top: list[Token]  # the likeliest tokens at this position and `token` itself, best first
+
+
+class Sample(Struct, frozen=True):
+    text: str
+    token_count: int
+    finish_reason: Literal["stop", "length"] | None  # once set, repeated in the rest of a stream
+    token_ids: list[int] | None  # with `return_token_ids`
+    logprobs: list[TokenScore] | None  # with `logprobs`
+
+
+class EchoedPrompt(Struct, frozen=True):
+    """The prompt as the model saw it."""
+
+    text: str
+    token_ids: list[int]
+    tokens: list[str]
+    cached_tokens: int
+
+
+class Reply(Struct, frozen=True):
+    """A whole answer or, in a stream, what each of the `n` samples has added since the previous reply."""
+
+    samples: list[Sample]
+    prompt_token_count: int
+    # These two come in a stream's first reply only.
+    prompt: EchoedPrompt | None  # with `return_prompt`
+    prompt_logprobs: list[TokenScore] | None  # with `prompt_logprobs`; for every token but the first
+
+    @property
+    def text(self) -> str:
+        """The first sample's text."""
+        return self.samples[0].text
+
+    @property
+    def finished(self) -> bool:
+        return all(sample.finish_reason for sample in self.samples)
+
+
+class Model(Struct, frozen=True, kw_only=True):
+    """An Ullage model on a Triton server."""
+
+    name: str  # Triton's
+    served_model_name: str
+    max_model_len: int
+    max_logprobs: int
+    chat_template: str | None
+    live: bool
+    ready: bool
+    reason: str
