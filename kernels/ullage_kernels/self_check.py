@@ -1,11 +1,11 @@
 """Run each kernel of a set against the reference, to catch a wrong compiler, driver or device before serving.
 
-Heads, blocks, vocabulary and the columns of matrices are the model's. Tokens and the rows of matrices are few.
+Heads, blocks, vocabulary and matrices' columns are the model's. Tokens and matrices' rows are few.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import get_args
@@ -41,7 +41,7 @@ _SAMPLER_CASES = (
 
 @dataclass(frozen=True)
 class CheckResult:
-    """`error` is the worst of |got - wanted| / (|wanted| + its row's RMS); infinite for a NaN or a wrong id."""
+    """`error` is the worst |got - wanted| / (|wanted| + its row's RMS); infinite for a NaN or wrong id."""
 
     name: str
     passed: bool
@@ -54,7 +54,7 @@ def check_kernels(
 ) -> list[CheckResult]:
     """One result for each operation. A GPU must be torch's current device. This allocates, outside any plan.
 
-    `hidden_size` defaults to the width of all query heads. If a kernel raises, a note on the exception names it.
+    `hidden_size` defaults to the width of all query heads. If a kernel raises, a note names it.
     """
     hidden_size = hidden_size or bounds.head_count * bounds.head_size
     small = replace(
@@ -146,9 +146,8 @@ class _Trial:
     def activated_linear(self) -> Iterator[Tensor]:
         gated = self._matrix(2 * _ROWS, self._hidden_size, gated=True)
         plain = self._matrix(_ROWS, self._hidden_size, bias=True)
-        cases = [(gated, "silu", 1), (gated, "silu", _TOKENS)] + [
-            (plain, name, 3) for name in get_args(Activation)
-        ]
+        cases: list[tuple[Matrix, Activation, int]] = [(gated, "silu", 1), (gated, "silu", _TOKENS)]
+        cases += [(plain, activation, 3) for activation in get_args(Activation)]
         for matrix, activation, token_count in cases:
             out = self._blank(token_count, _ROWS)
             self.kernels.activated_linear(
@@ -214,7 +213,7 @@ class _Trial:
         )
         logits = logits.to(self._device, self.kernels.activation_dtype)
         self.kernels.sample(logits, torch.tensor(rows, dtype=torch.int32, device=self._device), tables, out)
-        yield from (part[:-1] for part in astuple(out))
+        yield from (part[:-1] for part in (out.outcomes, out.logprobs, out.top_ids, out.top_logprobs))
         yield out.outcomes[-1, Outcome.STATUS] == Status.NOT_FINITE
         yield tables.history
 

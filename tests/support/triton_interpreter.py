@@ -13,9 +13,11 @@ float32 and float16, but not in bfloat16.
 
 import multiprocessing
 import os
+import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 INTERPRETER_ENVIRONMENT = {"TRITON_INTERPRET": "1"}
 
@@ -35,7 +37,7 @@ def interpreter_process():
             yield interpret
         finally:
             if not all(call.done() for call in calls):  # a kernel hangs, and the pool would wait for it
-                os.kill(child_id, 9)
+                os.kill(child_id, signal.SIGKILL)
 
 
 def _enter_interpreter():
@@ -44,3 +46,19 @@ def _enter_interpreter():
     import numpy
 
     numpy.seterr(all="ignore")  # a GPU overflows to infinity in silence, and the kernels rely on that
+    _patch_the_language_once()
+
+
+def _patch_the_language_once():
+    """The interpreter patches `triton.language` anew at every call, slowly. Here the patches can stay."""
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once

@@ -12,9 +12,9 @@ from ullage_kernels.sampling_tables import SampleResults, SamplerTables
 
 
 class GpuKernels(Kernels):
-    """Matrices are row-major, a cache block is `[block_size, head_size]`, and activations are typed as weights.
+    """Matrices are row-major, a cache block is `[block_size, head_size]`, activations are `weight_dtype`.
 
-    Work goes to torch's current device and stream. Calls share scratch, so they belong on one stream at a time.
+    Work goes to torch's current device and stream. Calls share scratch, so use one stream at a time.
     """
 
     def __init__(self, bounds: Bounds, scratch: Reserve) -> None:

@@ -1,0 +1,264 @@
+"""Seeded comparisons of the GPU set with the reference, shared by the interpreter and a real device.
+
+The reference always runs on the CPU, in float32, on the same rounded inputs.
+"""
+
+import math
+import random
+import tempfile
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+
+from ullage_kernels.gpu.kernels import GpuKernels
+from ullage_kernels.interface import Attention, Batch, Bounds, Norm
+from ullage_kernels.reference.kernels import ReferenceKernels
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+GUARD = 77
+
+ATTENTION_CASES = {
+    "one_head_each": {"heads": (2, 2, 16), "block_size": 16},
+    "groups_of_7": {"heads": (14, 2, 64), "block_size": 32, "head_norms": True},
+    "heads_of_80": {"heads": (3, 1, 80), "block_size": 16, "rotary_size": 20, "window": 70},
+    "heads_of_96": {"heads": (2, 1, 96), "block_size": 64, "causal": False, "rotary_size": 0},
+    "heads_of_128": {"heads": (4, 1, 128), "block_size": 128, "window": 1},
+    "heads_of_256": {"heads": (2, 1, 256), "block_size": 16, "causal": False, "window": 150},
+    "a_group_wider_than_a_tile": {"heads": (71, 1, 16), "block_size": 16, "longest": 4},
+    "never_split": {"heads": (4, 2, 32), "block_size": 16, "max_context": 256},
+}
+
+
+def bounds_for(dtype, **changes):
+    bounds = Bounds(
+        max_tokens=512,
+        max_sequences=512,
+        max_context=640,
+        block_size=16,
+        head_count=4,
+        kv_head_count=2,
+        head_size=16,
+        widest_input=128,
+        widest_mlp=256,
+        sampler_rows=0,
+        vocab_size=259,
+        max_top_count=5,
+        weight_dtype=dtype,
+        kv_dtype=dtype,
+    )
+    return replace(bounds, **changes)
+
+
+class Side:
+    """One kernel set, whose every buffer starts as garbage and lies between guards."""
+
+    def __init__(self, kernel_type, bounds, device):
+        self.device, self._guards = device, []
+        self.kernels = kernel_type(bounds, self.reserve)
+
+    def reserve(self, name, shape, dtype):
+        memory = torch.full((math.prod(shape) + 512,), GUARD, dtype=dtype, device=self.device)
+        self._guards += [memory[:256], memory[-256:]]
+        return memory[256:-256].view(shape).fill_(torch.nan if dtype.is_floating_point else GUARD)
+
+    def copy(self, tensor):
+        return None if tensor is None else self.reserve("", tensor.shape, tensor.dtype).copy_(tensor)
+
+    def activations(self, tensor):
+        return self.copy(tensor.to(self.kernels.activation_dtype))
+
+    def blank(self, *shape):
+        return self.reserve("", shape, self.kernels.activation_dtype)
+
+    def norm(self, weight, bias=None):
+        return None if weight is None else Norm(self.copy(weight), self.copy(bias), 1e-3)
+
+    def guards_hold(self):
+        return all(bool((guard == GUARD).all()) for guard in self._guards)
+
+
+def compare(work, bounds, device, tolerance, seed=0):
+    """`work(side, draw, choices)` yields tensors. Both sets are given the same random numbers."""
+    outputs = []
+    for side in (Side(GpuKernels, bounds, device), Side(ReferenceKernels, bounds, "cpu")):
+        generator = torch.Generator().manual_seed(seed)
+
+        def draw(*shape, generator=generator):
+            return torch.randn(shape, generator=generator).to(bounds.weight_dtype).float()
+
+        outputs.append([x.to("cpu", torch.float64, copy=True) for x in work(side, draw, random.Random(seed))])
+        assert side.guards_hold(), "a kernel wrote outside its buffers"
+    assert outputs[0]
+    torch.testing.assert_close(*outputs, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def compare_norms(device, dtype, seed):
+    def work(side, draw, choices):
+        for width in (choices.randint(1, 100), 576, choices.randint(2049, 6000)):
+            for biased in (False, True):
+                norm = side.norm(1 + draw(width) / 4, draw(width) if biased else None)
+                count = choices.randint(1, 7)
+                x, update, out = (
+                    side.activations(draw(count, width) + 1),
+                    draw(count, width),
+                    side.blank(count, width),
+                )
+                update = side.activations(update)
+                side.kernels.norm(x, norm, out)
+                side.kernels.add_norm(x, update, norm, update)
+                yield from (out, x, update)
+
+    compare(work, bounds_for(dtype), device, TOLERANCES[dtype], seed)
+
+
+def compare_matrices(device, dtype, int8, seed):
+    def work(side, draw, choices):
+        for activation, count in (("silu", 1), ("gelu", 17), ("gelu_tanh", 130), ("relu", 3)):
+            for gated, bias in ((True, count > 3), (False, count <= 17)):
+                rows, columns = 2 * choices.randint(1, 70), choices.randint(1, 300)
+                matrix = side.kernels.matrix(side.reserve, "", (rows, columns), bias=bias, gated=gated)
+                weights = (draw(columns, rows) / 16).T
+                side.kernels.store(matrix, 1, weights[1:])
+                side.kernels.store(matrix, 0, weights[:1])
+                if bias:
+                    matrix.bias.copy_(draw(rows))
+                x = side.activations(draw(count, columns))
+                product, activated = side.blank(count, rows), side.blank(count, rows // (1 + gated))
+                side.kernels.linear(x, matrix, product)
+                side.kernels.activated_linear(x, matrix, activation, activated)
+                ids = torch.tensor([8, 9, 8 + rows, 9 + rows, *choices.choices(range(160), k=count)])
+                embedded = side.blank(len(ids), columns)
+                side.kernels.embed(matrix, side.copy(ids.int()), 9, 2.5, embedded)
+                yield from (product, activated, embedded)
+
+    compare(work, bounds_for(dtype, int8_weights=int8), device, TOLERANCES[dtype], seed)
+
+
+def batch_of(side, chunks, table):
+    """Chunks are (slot, first position, length)."""
+    columns = (
+        [slot for slot, _, length in chunks for _ in range(length)],
+        [first + step for _, first, length in chunks for step in range(length)],
+        [0, *accumulate(length for _, _, length in chunks)],
+    )
+    tensors = (side.copy(torch.tensor(column, dtype=torch.int32)) for column in columns)
+    return Batch(*tensors, side.copy(table), max(length for _, _, length in chunks))
+
+
+def compare_attention(
+    device,
+    dtype,
+    seed,
+    *,
+    heads,
+    block_size,
+    kv_dtype=None,
+    rotary_size=None,
+    head_norms=False,
+    window=0,
+    causal=True,
+    longest=70,
+    max_context=640,
+):
+    """A ragged batch, then decodes padded as for a graph, over a pool that is NaN where not in use."""
+    head_count, kv_head_count, size = heads
+    shape = {"head_count": head_count, "kv_head_count": kv_head_count, "head_size": size}
+    bounds = bounds_for(
+        dtype, **shape, block_size=block_size, max_context=max_context, kv_dtype=kv_dtype or dtype
+    )
+    rotary_size = size if rotary_size is None else rotary_size
+
+    def work(side, draw, choices):
+        angles = 3 * draw(max_context, rotary_size // 2)
+        rotary = side.copy(torch.cat([angles.cos(), angles.sin()], 1)) if rotary_size else None
+        norms = (side.norm(1 + draw(size) / 4 if head_norms else None) for _ in range(2))
+        attention = Attention(size**-0.5, rotary, *norms, window, causal)
+        block_count = 5 * max_context // block_size
+        table = torch.tensor(choices.sample(range(block_count), block_count), dtype=torch.int32).view(5, -1)
+        known = [
+            choices.randint(max_context // 2, max_context - 2),
+            0,
+            choices.randint(1, 150),
+            block_size - 1,
+        ]
+        pages = torch.full((2, block_count, kv_head_count, block_size, size), torch.nan)
+        for slot, count in enumerate(known):
+            places = torch.arange(count)
+            entries = draw(count, 2, kv_head_count, size)
+            pages[:, table[slot, places // block_size], :, places % block_size] = entries
+        cache = side.copy(pages.flatten(3).to(bounds.kv_dtype))
+
+        lengths = [1, longest, choices.randint(2, longest), 2]
+        ragged = choices.sample(list(zip(range(4), known, lengths, strict=True)), 4)
+        decodes = [(slot, first + length, 1) for slot, first, length in ragged] + [(4, 0, 1)] * 2
+        for chunks in (ragged, decodes):
+            batch = batch_of(side, chunks, table)
+            qkv = draw(len(batch.slots), (head_count + 2 * kv_head_count) * size)
+            qkv[-1] = qkv[-2]  # padding rows race for one cache entry
+            qkv, out = side.activations(qkv), side.blank(len(qkv), head_count * size)
+            side.kernels.rotate_and_cache(qkv, attention, batch, cache)
+            side.kernels.attend(qkv, attention, batch, cache, out)
+            assert out.isfinite().all()
+            yield from (qkv[:, : head_count * size], cache, out)
+
+    compare(work, bounds, device, max(TOLERANCES[dtype], TOLERANCES[bounds.kv_dtype]), seed)
+
+
+def compare_many_chunks(device, dtype, count):
+    bounds = bounds_for(dtype, head_count=1, kv_head_count=1, max_context=32)
+
+    def work(side, draw, choices):
+        chunks = [(slot, 0, 20 if slot in (3, count - 2) else 1) for slot in range(count)]
+        batch = batch_of(side, chunks, torch.arange(2 * count, dtype=torch.int32).view(-1, 2))
+        cache = side.reserve("", (2, 2 * count, 1, 256), dtype)
+        qkv, out = side.activations(draw(len(batch.slots), 48)), side.blank(len(batch.slots), 16)
+        side.kernels.rotate_and_cache(qkv, Attention(0.25), batch, cache)
+        side.kernels.attend(qkv, Attention(0.25), batch, cache, out)
+        yield out
+
+    compare(work, bounds, device, TOLERANCES[dtype])
+
+
+def compare_far_blocks(device, dtype):
+    """Keys past element 2**31 of the pool and values past 2**32. Only the last blocks are ever touched."""
+    bounds = bounds_for(dtype, head_size=64, max_context=512)
+
+    def work(side, draw, choices):
+        block_count = 2**31 // (2 * 1024) + 32 if isinstance(side.kernels, GpuKernels) else 32
+        cache = _untouched(block_count * 4096, dtype, side.device).view(2, block_count, 2, 1024)
+        cache[:, -32:] = torch.nan
+        table = torch.arange(block_count - 32, block_count, dtype=torch.int32)[None]
+        for chunk in ((0, 0, 40), (0, 40, 1)):
+            batch = batch_of(side, [chunk], table)
+            qkv, out = side.activations(draw(chunk[2], 512)), side.blank(chunk[2], 256)
+            side.kernels.rotate_and_cache(qkv, Attention(0.125), batch, cache)
+            side.kernels.attend(qkv, Attention(0.125), batch, cache, out)
+            yield from (out, cache[:, -32:])
+
+    compare(work, bounds, device, TOLERANCES[dtype])
+
+
+def _untouched(size, dtype, device):
+    if device != "cpu":
+        return torch.empty(size, dtype=dtype, device=device)
+    with tempfile.NamedTemporaryFile() as sparse:
+        return torch.from_file(sparse.name, shared=True, size=size, dtype=dtype)
+
+
+def compare_poisoned_values(device, dtype):
+    """A NaN that a sequence really holds must reach its output, for the sampler to catch, and no other's."""
+    bounds = bounds_for(dtype)
+
+    def work(side, draw, choices):
+        pages = draw(2, 80, 2, 256)
+        pages[0, 12, 0, 3] = pages[1, 1, 1, 3] = torch.nan
+        batch = batch_of(side, [(0, 300, 1), (1, 300, 1)], torch.arange(80, dtype=torch.int32).view(2, -1))
+        out = side.blank(2, 64)
+        side.kernels.attend(
+            side.activations(draw(2, 128)), Attention(0.25), batch, side.copy(pages.to(dtype)), out
+        )
+        assert out.isnan().any(dim=1).tolist() == [True, False]
+        yield out
+
+    compare(work, bounds, device, TOLERANCES[dtype])
