@@ -17,7 +17,7 @@ def install_backend(
         bool, typer.Option("--replace", help="Move an existing vllm backend aside, to vllm.original.")
     ] = False,
 ) -> None:
-    """Install Ullage as the `vllm` backend of an existing Triton, whose Python must have Ullage."""
+    """Install Ullage as the `vllm` backend of a Triton whose Python can import Ullage."""
     target, original = backend_directory / "vllm", backend_directory / "vllm.original"
     with exit_on_problem():
         if not (backend_directory / "python" / "libtriton_python.so").exists():

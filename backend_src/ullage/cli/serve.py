@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shlex
 import shutil
@@ -17,8 +18,9 @@ from ullage.cli.flags import with_setting_flags
 from ullage.cli.ports import Ports, bracketed, check_free, reachable, resolve
 from ullage.cli.problems import CommandError, exit_on_problem
 from ullage.cli.repository import DEFAULT_MODEL_NAME, repository_files, settings_values, write_files
-from ullage.cli.supervision import Supervisor
+from ullage.cli.supervision import DRAIN_MARGIN_SECONDS, Supervisor
 from ullage.cli.triton_install import Triton, is_shell_safe, prepare_triton
+from ullage.config.parsing import parse_settings
 from ullage.triton_backend import addresses
 from ullage.triton_backend.control import OVERRIDES_VARIABLE, ROOT_PID_VARIABLE, Status
 
@@ -70,7 +72,7 @@ def serve(
         environment[OVERRIDES_VARIABLE] = json.dumps({} if model else overrides)
         try:
             # The gateway first, so that its memory is already in use when the engine measures the tree.
-            gateway = children.start(_gateway_command(host, ports), os.environ)
+            gateway = children.start(_gateway_command(host, ports, drain_seconds), os.environ)
             server = children.start(
                 _triton_command(triton, repository, host, ports) + triton_flags, environment
             )
@@ -113,15 +115,21 @@ def _repository(model: str | None, given: Path | None, overrides: dict[str, obje
         )
     if not given.is_dir():
         raise CommandError(f"{given} is not a folder; write a repository with: ullage init DIR --model MODEL")
+    parse_settings({"model": "any", **overrides}, "The command line")
     if is_shell_safe(given.absolute()):
         return given.absolute()
     own.symlink_to(given.absolute())
     return own
 
 
-def _gateway_command(host: str, ports: Ports) -> list[str]:
-    flags = ["--triton-url", f"{bracketed(reachable(host))}:{ports.grpc}", "--host", host]
-    return [sys.executable, "-P", "-m", "ullage_client.gateway", *flags, "--port", str(ports.openai)]
+def _gateway_command(host: str, ports: Ports, drain_seconds: float) -> list[str]:
+    return [
+        *(sys.executable, "-P", "-m", "ullage_client.gateway"),
+        f"--triton-url={bracketed(reachable(host))}:{ports.grpc}",
+        f"--host={host}",
+        f"--port={ports.openai}",
+        f"--drain-seconds={math.ceil(drain_seconds) + DRAIN_MARGIN_SECONDS}",
+    ]
 
 
 def _triton_command(triton: Triton, repository: Path, host: str, ports: Ports) -> list[str]:

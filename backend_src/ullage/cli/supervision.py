@@ -16,7 +16,7 @@ _START_POLL_SECONDS = 0.1
 _WATCH_POLL_SECONDS = 0.5
 _STOP_POLL_SECONDS = 0.05
 _GATEWAY_CONNECT_SECONDS = 10
-_DRAIN_MARGIN_SECONDS = 3  # for a stub to fail what is left and say so
+DRAIN_MARGIN_SECONDS = 3  # for a stub to fail what is left and say so
 # Nothing is in flight by then, but Triton would wait half a minute for an idle HTTP connection to close.
 _EXIT_SECONDS = 5
 
@@ -76,7 +76,7 @@ class Supervisor:
             def drained() -> bool:
                 return len(select.select(draining, [], [], 0)[0]) == len(draining)
 
-            if self._children.wait(drained, timeout_seconds + _DRAIN_MARGIN_SECONDS, _STOP_POLL_SECONDS):
+            if self._children.wait(drained, timeout_seconds + DRAIN_MARGIN_SECONDS, _STOP_POLL_SECONDS):
                 return
         self._triton.terminate()
         self._children.wait(

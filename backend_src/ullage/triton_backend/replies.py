@@ -20,12 +20,6 @@ QUEUED_POLLS_PER_INTERVAL = 64
 _NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_FP32": np.float32, "TYPE_UINT32": np.uint32}
 
 
-class UndeliveredError(RequestError):
-    """A stream with a hole in it must not go on."""
-
-    code = "internal"
-
-
 class TritonCaller:
     """Owns one response sender, which only the courier's thread touches."""
 
@@ -42,7 +36,8 @@ class TritonCaller:
         if final:
             self._poller.remove(self)
         if not await self._courier.run(partial(self._send, outputs, final)):
-            raise UndeliveredError("Triton could not take a response; /dev/shm may be full")
+            # A stream with a hole in it must not go on.
+            raise RequestError("Triton could not take a response; /dev/shm may be full")
 
     async def fail(self, failure: Failure) -> None:
         self._poller.remove(self)

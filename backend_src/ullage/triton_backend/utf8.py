@@ -24,7 +24,7 @@ def use_utf8() -> None:
     def encode_as_utf8(error: UnicodeError) -> tuple[str | bytes, int]:
         if isinstance(error, UnicodeEncodeError) and error.encoding == "ascii":
             return error.object[error.start : error.end].encode("utf-8", "surrogateescape"), error.end
-        return escape(error)
+        return escape(error)  # type: ignore[arg-type]
 
     def readlink_as_utf8(path: Any, **options: Any) -> Any:
         target = readlink(path, **options)
