@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
     score_top_count: int
     sample_top_count: int
     bias_count: int
-    masked: int
+    masked: bool
 
 
 class StepPlan(Struct):
