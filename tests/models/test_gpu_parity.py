@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.bare_decoder import oracle_logits, random_ids, run_on_gpu_kernels
+from tests.support.crowded_run import assert_scores_match, crowded_run_on_gpu_kernels
 from tests.support.families import FAMILY_CASES
 from tests.support.tiny import TINY_VOCAB_SIZE
 from tests.support.triton_interpreter import interpreter_process
@@ -16,10 +17,15 @@ def interpret():
 
 
 @pytest.mark.parametrize("name", FAMILY_CASES)
-def test_interpreted_logits_match(saved_case, interpret, name):
+def test_chunked_cached_and_preempted_requests_match(saved_case, interpret, name):
     folder, model = saved_case(name)
-    ids = random_ids(70, TINY_VOCAB_SIZE)  # past every window
-    logits = interpret(run_on_gpu_kernels, folder, ids, (50, 19, 1), "cpu")
+    assert_scores_match(model, interpret(crowded_run_on_gpu_kernels, folder))
+
+
+def test_interpreted_logits_match_far_past_a_window(saved_case, interpret):
+    folder, model = saved_case("gemma3")
+    ids = random_ids(301, TINY_VOCAB_SIZE)
+    logits = interpret(run_on_gpu_kernels, folder, ids, (200, 100, 1), "cpu")
     torch.testing.assert_close(torch.from_numpy(logits), oracle_logits(model, ids), rtol=0, atol=2e-3)
 
 

@@ -54,6 +54,8 @@ def _cause(error: json.JSONDecodeError) -> str:
         return "JSON has no comments"
     if after.startswith(("'", "“", "”", "„", "‘")):
         return 'strings need straight double quotes (")'
+    if after.startswith("```"):
+        return "remove the Markdown fence"
     if after.startswith(("True", "False", "None")):
         return "write true, false or null, in lower case"
     if before.endswith(",") and after.startswith(("}", "]")):

@@ -5,6 +5,7 @@ import logging
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,13 +76,14 @@ def parse_settings(values: Mapping[str, object], source: str) -> Settings:
 
 def _folder_near(path: Path, model: str) -> str | None:
     version_folder = path.absolute().parent
-    for base in (version_folder, version_folder.parent):
-        try:
-            if model and not Path(model).is_absolute() and (base / model).is_dir():
-                return str((base / model).resolve())
-        except OSError:
-            return None
-    return None
+    if not model or Path(model).is_absolute():
+        return None
+    try:
+        found = [base / model for base in (version_folder, version_folder.parent) if (base / model).exists()]
+        found.sort(key=lambda folder: not (folder / "config.json").exists())
+    except OSError:  # too long to be a path, or out of bounds for this user
+        return None
+    return str(found[0].resolve()) if found else None
 
 
 def _with_plain_keys(values: Mapping[str, object], source: str) -> dict[str, object]:
@@ -106,6 +108,8 @@ def _read(key: str, value: object) -> object:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, int) and value.bit_length() > 128:  # repr itself refuses the longest
+        return "a huge number"
     shortener = reprlib.Repr()
     shortener.maxstring = 80
     return shortener.repr(value)
@@ -177,16 +181,18 @@ def _speculation(value: object) -> Speculation:
 
 
 def _media_limits(value: object) -> MediaLimits:
-    # No request can carry video or audio, so any limit on those is kept.
+    if isinstance(value, str) and "=" in value:  # as older versions of vLLM took it: image=2,video=0
+        value = dict(item.partition("=")[::2] for item in value.split(","))
+    # No request can carry video or audio, so any limit on those holds.
     fields = _nested(value, dict.fromkeys(("image", "video", "audio"), count(0, 1024)))
     return MediaLimits(image=fields.get("image", MediaLimits().image))
 
 
 def _block_size(value: object) -> int:
-    size = count(16, 128)(value)
-    if size not in (16, 32, 64, 128):
-        raise ValueError("expected 16, 32, 64 or 128")
-    return size
+    with suppress(ValueError):
+        if (size := count(16, 128)(value)) in (16, 32, 64, 128):
+            return size
+    raise ValueError("expected 16, 32, 64 or 128")
 
 
 def _max_model_len(value: object) -> int | None:

@@ -10,6 +10,8 @@ Reader = Callable[[object], object]
 _QUANTITY = re.compile(r"([-+]?[\d.][\d.,_ ]{0,30}(?:[eE][-+]?\d{1,2})?) *([A-Za-z%]*)", re.ASCII)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,_ ]\d{3})+")
 _DOT_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _COUNT_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # as vLLM reads them
 _SECOND_UNITS = {"": 1, "ms": Decimal("0.001"), "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "h": 3600}
@@ -21,8 +23,8 @@ _BYTE_UNITS = {"": 1, "b": 1} | {
 
 
 def text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip().isprintable():
-        raise ValueError("expected one line of text, in quotes")
+    if not isinstance(value, str) or _UNPRINTABLE.search(value.strip()):
+        raise ValueError("expected one line of text in quotes, with no control characters")
     return value.strip()
 
 
@@ -63,8 +65,10 @@ def count(low: int, high: int) -> Callable[[object], int]:
 def size_bytes(value: object) -> int:
     expected = 'expected a size from 1 MB to 1000 TB with its unit, such as "3GiB" or "512MB"'
     number, unit = _quantity(value, expected)
-    if unit and "," in str(value) and _GROUPED.match(str(value).strip()):
-        raise ValueError("the comma may mark thousands or decimals. Leave it out, or write a dot")
+    if unit and _AMBIGUOUS.fullmatch(str(value).strip().removesuffix(unit).rstrip()):
+        raise ValueError(
+            "the separator may mark thousands or decimals. Write a whole number of a smaller unit"
+        )
     number *= _BYTE_UNITS.get(unit.lower(), 0)
     if not 10**6 <= number <= 10**15:
         raise ValueError(expected)

@@ -1,0 +1,1 @@
+"""The image encoder that SmolVLM, Idefics3 and InternVL share."""

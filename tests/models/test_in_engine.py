@@ -1,0 +1,57 @@
+"""Every family under the real scheduler, runner and seal."""
+
+import pytest
+import torch
+
+from tests.support.allocations import allocations_during
+from tests.support.bare_decoder import oracle_logits
+from tests.support.crowded_run import PROMPTS, assert_scores_match, crowded_rig, crowded_run
+from tests.support.families import FAMILY_CASES
+from tests.support.rig import Rig
+from tests.support.tiny import TINY_VOCAB_SIZE, save_tiny
+from ullage.config.settings import Settings
+from ullage.memory.seal import Seal
+from ullage.models.checkpoint import open_checkpoint
+from ullage.serving.vocabulary import load_vocabulary
+from ullage_kernels.cpu.kernels import CpuKernels
+from ullage_kernels.reference.kernels import ReferenceKernels
+
+
+@pytest.mark.parametrize("kernel_type", [ReferenceKernels, CpuKernels])
+@pytest.mark.parametrize("name", FAMILY_CASES)
+def test_chunked_cached_and_preempted_requests_match(saved_case, name, kernel_type):
+    folder, model = saved_case(name)
+    assert_scores_match(model, crowded_run(folder, kernel_type))
+
+
+@pytest.mark.parametrize("name", FAMILY_CASES)
+def test_the_plan_holds_under_the_seal(saved_case, name):
+    rig = crowded_rig(saved_case(name)[0], CpuKernels)
+    rig.generate([[5, 6, 7]], max_tokens=2)
+    seal = Seal(rig.memory)
+    assert (
+        allocations_during(lambda: rig.generate(PROMPTS, max_tokens=4, logprobs=5, prompt_logprobs=2)) == []
+    )
+    assert seal.new_breach() is None
+
+
+@pytest.mark.parametrize("kernel_type", [ReferenceKernels, CpuKernels])
+def test_a_padding_row_that_scores_highest_is_never_sampled_or_scored(tmp_path, kernel_type):
+    prompt, model = [5, 6, 7], save_tiny(tmp_path, vocab_size=320)
+    with torch.no_grad():
+        model.lm_head.weight[300] = 5 * model.lm_head.weight[oracle_logits(model, prompt)[-1].argmax()]
+    model.save_pretrained(tmp_path)
+    logits = oracle_logits(model, prompt)[-1]
+    assert logits.argmax() == 300
+
+    vocab_size = load_vocabulary(open_checkpoint(Settings(model=str(tmp_path)))).size
+    rig = Rig(tmp_path, kernel_type, vocab_size=vocab_size, dtype="float32")
+    greedy = rig.submit(prompt, max_tokens=1, logprobs=20)
+    sampled = [rig.submit(prompt, max_tokens=8, temperature=2.0, seed=seed, logprobs=20) for seed in range(8)]
+    rig.run()
+
+    expected = logits[:TINY_VOCAB_SIZE].log_softmax(0).topk(20)
+    assert list(greedy.scores[0].top_ids) == expected.indices.tolist()
+    assert greedy.scores[0].top_logprobs == pytest.approx(expected.values.tolist(), abs=1e-3)
+    scores = [score for reply in (greedy, *sampled) for score in reply.scores]
+    assert max(max(score.token_id, *score.top_ids) for score in scores) < TINY_VOCAB_SIZE
