@@ -1,0 +1,23 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXPECTED = {
+    "stream_chat.py": "Paris",
+    "many_at_once.py": r"(?s)France is Paris.*Egypt is",
+    "openai_structured.py": r"^City\(name=.*, continent='\w+'\)",
+    "openai_tools.py": r'^get_temperature \{"city": "\w+"\}\n.',
+}
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[2].glob("examples/*.py")), ids=lambda path: path.name
+)
+def test_the_example_runs(smollm_server, path):
+    address = smollm_server.openai_url if path.name.startswith("openai") else smollm_server.grpc_url
+    result = subprocess.run([sys.executable, path, address], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.search(EXPECTED[path.name], result.stdout)
