@@ -14,7 +14,7 @@ _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _COUNT_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # as vLLM reads them
-_SECOND_UNITS = {"": 1, "ms": Decimal("0.001"), "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "h": 3600}
+_MILLISECOND_UNITS = {"": 1000, "ms": 1, "s": 1000, "sec": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000}
 _BYTE_UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -78,7 +78,7 @@ def size_bytes(value: object) -> int:
 def fraction(value: object) -> float:
     expected = 'expected a fraction above 0 and at most 1, such as 0.9 or "90%"'
     number, unit = _quantity(value, expected)
-    number *= {"": 1, "%": Decimal("0.01")}.get(unit, 0)
+    number = number * {"": 100, "%": 1}.get(unit, 0) / 100
     if not 0 < number <= 1:
         raise ValueError(expected)
     return float(number)
@@ -87,7 +87,7 @@ def fraction(value: object) -> float:
 def seconds(value: object) -> float:
     expected = 'expected a time above 0 and at most a week, in seconds or such as "90s" or "5min"'
     number, unit = _quantity(value, expected)
-    number *= _SECOND_UNITS.get(unit.lower(), 0)
+    number = number * _MILLISECOND_UNITS.get(unit.lower(), 0) / 1000
     if not 0 < number <= 7 * 24 * 3600:
         raise ValueError(expected)
     return float(number)
