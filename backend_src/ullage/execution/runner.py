@@ -37,6 +37,7 @@ class ModelRunner:
 
     def attach(self, caches: list[Tensor], capture: Capture | None) -> None:
         """Use this KV pool. Graphs hold its addresses, so they are captured now."""
+        self.detach()  # dropping a graph after the next is captured would free their shared cuBLAS workspace
         self._caches = caches
         if capture is None:
             return

@@ -14,6 +14,7 @@ from ullage.execution.runner import ModelRunner
 from ullage.memory.arena import Arena
 from ullage.memory.cgroups import Cgroups
 from ullage.memory.device import DeviceMemory
+from ullage.memory.ladder import climb_ladder
 from ullage.memory.profiler import profile, warm_up
 from ullage.messages.plan import MemoryPlan
 from ullage.models.weights import load_weights
@@ -42,7 +43,10 @@ def start_runner(blueprint: Blueprint, memory: DeviceMemory, frozen_plan: Memory
     torch.set_num_threads(1)  # what torch does in a step is too small to share out
     memory.release_unused()
 
-    runner.attach(blueprint.pool_shape.allocate(1, memory), capture)
+    # Graphs are captured here only to be measured.
+    runner.attach(blueprint.pool_shape.allocate(1, memory), capture if frozen_plan is None else None)
+    if on_gpu:
+        climb_ladder(runner, blueprint.limits)
     if frozen_plan is None:
         slowest_seconds = profile(runner, blueprint.limits, lambda: _used_bytes(memory))
     else:
@@ -56,6 +60,8 @@ def start_runner(blueprint: Blueprint, memory: DeviceMemory, frozen_plan: Memory
     if capture and frozen_plan is None:
         require_passed([check_graphs(runner, caches, capture, plan.limits)])
     runner.attach(caches, capture)
+    if capture:
+        warm_up(runner, plan.limits)  # dropping the profile's graphs freed cuBLAS's workspaces
     gc.collect()
     gc.freeze()  # a full collection would otherwise walk torch's objects in the middle of a step
     return ReadyRunner(runner, replace(plan, measured_bytes=_used_bytes(memory)), slowest_seconds)
