@@ -93,12 +93,12 @@ class Scheduler:
             if sequence.ended:  # work past a stop is discarded
                 self._end(sequence)
                 continue
-            if faults and (failed := [faults[row] for row in range(first_row, end_row) if row in faults]):
-                delta = sequence.fail(failed[0])
-            else:
-                delta = sequence.accept(
-                    chunk, result.rows[first_row:end_row], step.drafts.get(chunk.slot, [])
-                )
+            sound_end = min(faults.keys() & range(first_row, end_row), default=end_row) if faults else end_row
+            if sound_end < end_row and sound_end <= end_row - chunk.sample_count:
+                delta = sequence.fail(faults[sound_end])
+            else:  # a fault in a draft's row counts only if plain decoding reaches it, in a later step
+                drafts = step.drafts.get(chunk.slot, [])
+                delta = sequence.accept(chunk, result.rows[first_row:sound_end], drafts)
                 self._publish(sequence, chunk, len(delta.tokens))
             if delta.ending:
                 self._end(sequence)
