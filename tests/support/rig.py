@@ -14,9 +14,9 @@ from ullage.memory.host import HostMemory
 from ullage.messages.engine import Abort, SequenceRequest, Submit
 from ullage.messages.requests import SamplingParams
 from ullage.models.checkpoint import open_checkpoint
-from ullage.models.weights import load_weights
 from ullage.scheduling.block_pool import BlockPool
 from ullage.scheduling.scheduler import Policy, Scheduler
+from ullage.serving.model_files import read_model
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 
@@ -47,11 +47,14 @@ class Rig:
     def __init__(self, folder, kernel_type=ReferenceKernels, *, vocab_size=None, capture=None, **settings):
         settings = Settings(model=str(folder), device="cpu", **{"max_num_seqs": 16} | settings)
         checkpoint = open_checkpoint(settings)
+        if checkpoint.vision:
+            files = read_model(settings, 0)
+            checkpoint, self.images = files.start.checkpoint, files.images
         self.limits = resolve_limits(settings, checkpoint, "cpu", vocab_size or checkpoint.decoder.vocab_size)
         self.blueprint = Blueprint(settings, checkpoint, self.limits, "cpu", kernel_type)
         self.memory = HostMemory(0, None, self.limits.max_queued_bytes)
         self.runner = self.blueprint.build(Arena(self.blueprint.ledger, self.memory))
-        load_weights(self.runner.decoder, checkpoint)
+        self.blueprint.load(self.runner)
 
         self.pool = BlockPool(settings.num_gpu_blocks_override or 4 * self.limits.blocks_per_sequence)
         self.caches = self.blueprint.pool_shape.allocate(self.pool.block_count, self.memory)
@@ -69,7 +72,7 @@ class Rig:
     def preemption_count(self):
         return self.scheduler.occupancy().preemption_count
 
-    def submit(self, prompt, **sampling):
+    def submit(self, prompt, tiles=(), **sampling):
         sampling = SamplingParams(**{"temperature": 0.0} | sampling)
         request = SequenceRequest(
             id=next(self._ids),
@@ -78,6 +81,7 @@ class Rig:
             max_length=min(self.limits.max_model_len, len(prompt) + sampling.max_tokens),
             sampling=sampling,
             seed=sampling.seed or 0,
+            tiles=tiles,
             stop_ids=frozenset(sampling.stop_token_ids),
             first_unscored=0 if sampling.prompt_logprobs is not None and len(prompt) > 1 else None,
         )

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ullage.config.vision import VisionSpec
+
 
 class Rope(Struct, frozen=True, kw_only=True):
     """Rotary positions. Any scaling is a divisor for each frequency, and a magnitude for all."""
@@ -83,3 +85,4 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     decoder: DecoderSpec
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float | int]  # from the generation config, under `SamplingParams` names
+    vision: VisionSpec | None = None

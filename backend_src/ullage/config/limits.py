@@ -18,6 +18,9 @@ MAX_STOP_IDS = 128
 MAX_RESERVED_IDS = 384  # the checkpoint's end-of-sequence ids, and gaps in the tokenizer's numbering
 MAX_BIASES = MAX_LOGIT_BIASES + MAX_STOP_IDS + MAX_RESERVED_IDS
 
+MAX_IMAGE_BYTES = 32 * MIB
+MAX_IMAGE_PIXELS = 4096 * 4096
+
 
 class Limits(Struct, frozen=True, kw_only=True):
     max_model_len: int
@@ -28,6 +31,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_logprobs: int
     max_queued_requests: int  # beyond `max_num_seqs`
     max_queued_bytes: int
+    max_images: int = 0  # in one prompt
+    tiles_per_step: int = 0
+    tile_bytes: int = 0
 
     def blocks_for(self, token_count: int) -> int:
         return -(-token_count // self.block_size)
@@ -40,15 +46,23 @@ class Limits(Struct, frozen=True, kw_only=True):
 def resolve_limits(settings: Settings, checkpoint: Checkpoint, device: DeviceKind, vocab_size: int) -> Limits:
     """Fill in what the operator left unset."""
     on_cpu = device == "cpu"
+    vision = checkpoint.vision
+    sequence_count = settings.max_num_seqs or (64 if on_cpu else 256)
     # Running streams wait for one chunk of a newcomer's prompt. A CPU is near its peak rate by 256 tokens.
-    token_budget = settings.max_num_batched_tokens or max(256 if on_cpu else 8192, settings.max_num_seqs or 0)
+    token_budget = settings.max_num_batched_tokens or max(
+        256 if on_cpu else 8192, sequence_count + (vision.tokens_per_tile if vision else 0)
+    )
+    cpu_queue_bytes = 768 * MIB if vision else 128 * MIB
     return Limits(
         max_model_len=settings.max_model_len or checkpoint.decoder.max_positions,
-        max_num_seqs=min(settings.max_num_seqs or (64 if on_cpu else 256), token_budget),
+        max_num_seqs=min(sequence_count, token_budget),
         max_num_batched_tokens=token_budget,
         block_size=settings.block_size,
         vocab_size=vocab_size,
         max_logprobs=min(settings.max_logprobs, vocab_size),
         max_queued_requests=settings.max_queued_requests,
-        max_queued_bytes=settings.max_queued_bytes or (128 * MIB if on_cpu else 2 * GIB),
+        max_queued_bytes=settings.max_queued_bytes or (cpu_queue_bytes if on_cpu else 2 * GIB),
+        tile_bytes=vision.tile_bytes if vision else 0,
+        max_images=settings.limit_mm_per_prompt.image if vision else 0,
+        tiles_per_step=(1 if on_cpu else 8) if vision else 0,
     )

@@ -10,6 +10,7 @@ from ullage.config.limits import DeviceKind, Limits
 from ullage.config.settings import Settings
 from ullage.execution.collectives import DistributedGroup
 from ullage.execution.runner import ModelRunner
+from ullage.execution.tiles import TileEncoder
 from ullage.memory.arena import Buffers, Ledger
 from ullage.memory.cgroups import Cgroups
 from ullage.memory.machine import usable_core_count
@@ -18,6 +19,9 @@ from ullage.memory.sizing import Sizing
 from ullage.models.decoder import Decoder
 from ullage.models.group import Group, SoleRank
 from ullage.models.sharding import shard_of
+from ullage.models.vision.encoder import VisionEncoder, vision_bounds
+from ullage.models.vision.weights import load_vision_weights
+from ullage.models.weights import load_weights
 from ullage_kernels.interface import Bounds, Kernels
 
 _SAMPLER_ROWS: dict[DeviceKind, int] = {"cpu": 64, "cuda": 256}
@@ -104,7 +108,21 @@ class Blueprint:
                 activations,
             )
         decoder = Decoder(spec, kernels, group, buffers.section("weights"), activations)
-        return ModelRunner(decoder, kernels, self.limits, buffers)
+        return ModelRunner(decoder, self._build_tile_encoder(buffers), self.limits, buffers)
+
+    def _build_tile_encoder(self, buffers: Buffers) -> TileEncoder | None:
+        vision, output_size = self.checkpoint.vision, self.checkpoint.decoder.hidden_size
+        if vision is None:
+            return None
+        activations = buffers.section("activations")
+        kernels = self.kernel_type(vision_bounds(vision, self.bounds, output_size), activations)
+        encoder = VisionEncoder(vision, kernels, output_size, buffers.section("weights"), activations)
+        return TileEncoder(encoder, self.limits, buffers)
+
+    def load(self, runner: ModelRunner) -> None:
+        load_weights(runner.decoder, self.checkpoint)
+        if runner.tiles:
+            load_vision_weights(runner.tiles.encoder, self.checkpoint)
 
     def _dtypes(self) -> tuple[torch.dtype, torch.dtype]:
         weights: str = self.settings.dtype

@@ -10,24 +10,26 @@ from ullage.execution.graphs import Capture, DecodeGraphs, bucket_sizes
 from ullage.execution.inputs import StepInputs, StepShape
 from ullage.execution.results import StepResults
 from ullage.execution.slots import SlotTables
+from ullage.execution.tiles import TileEncoder
 from ullage.memory.arena import Buffers
-from ullage.messages.steps import Chunk, StepPlan, StepResult
+from ullage.messages.steps import Chunk, StepPlan, StepResult, TileUse
 from ullage.models.decoder import Decoder
-from ullage_kernels.interface import Batch, Kernels
+from ullage_kernels.interface import Batch
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, kernels: Kernels, limits: Limits, buffers: Buffers) -> None:
+    def __init__(self, decoder: Decoder, tiles: TileEncoder | None, limits: Limits, buffers: Buffers) -> None:
         self.decoder = decoder
-        self._kernels = kernels
+        self.tiles = tiles
+        self._kernels = kernels = decoder.kernels
         self._limits = limits
         self._slots = SlotTables(limits, buffers)
         self._inputs = StepInputs(limits, buffers)
         self._results = StepResults(limits, buffers)
         reserve = buffers.section("activations")
         self._ids = reserve("step inputs", (limits.max_num_batched_tokens,), torch.int32)
-        tile = (kernels.bounds.sampler_rows, decoder.spec.hidden_size)
-        self._tile = reserve("rows for logits", tile, kernels.activation_dtype)
+        shape = (kernels.bounds.sampler_rows, decoder.spec.hidden_size)
+        self._logit_inputs = reserve("rows for logits", shape, kernels.activation_dtype)
         self._padding = Chunk(self._slots.spare_slot, 0, 1, 1, 0, 0, 0, 0, False)
         self.detach()
 
@@ -43,7 +45,7 @@ class ModelRunner:
             return
         replays = {}
         for size in reversed(bucket_sizes(self._limits.max_num_seqs)):
-            replays[size] = capture(partial(self._compute, self._inputs.upload([self._padding] * size)))
+            replays[size] = capture(partial(self._compute, self._inputs.upload([self._padding] * size), []))
         self._graphs = DecodeGraphs(replays)
 
     def detach(self) -> None:
@@ -54,20 +56,20 @@ class ModelRunner:
         self._slots.update(plan)
         chunks = plan.chunks
         graph = self._graphs.fitting(len(chunks))
-        if graph and all(chunk.token_count == 1 for chunk in chunks):
+        if graph and not plan.tiles and all(chunk.token_count == 1 for chunk in chunks):
             size, replay = graph
             self._inputs.upload(chunks + [self._padding] * (size - len(chunks)))
             replay()
             self._results.download(chunks, len(chunks))
         else:
             shape = self._inputs.upload(chunks)
-            self._compute(shape)
+            self._compute(shape, plan.tiles)
             self._results.download(chunks, shape.row_count)
 
     def collect(self) -> StepResult:
         return self._results.read()
 
-    def _compute(self, shape: StepShape) -> None:
+    def _compute(self, shape: StepShape, tiles: list[TileUse]) -> None:
         """Issue the device work. It depends on the shape alone, never on a value that the device holds."""
         inputs, tokens = self._inputs, slice(shape.token_count)
         batch = Batch(
@@ -79,11 +81,16 @@ class ModelRunner:
         )
         history = self._slots.sampler.history.view(-1)
         ids = torch.index_select(history, 0, inputs.history_indices[tokens], out=self._ids[tokens])
-        hidden = self.decoder.forward(self.decoder.embed(ids, batch), batch, self._caches)
+        embedded = self.decoder.embed(ids, batch)
+        if self.tiles:
+            self.tiles.overwrite(embedded, tiles)
+        hidden = self.decoder.forward(embedded, batch, self._caches)
 
-        # Logits are as wide as the vocabulary, so they exist only a tile of rows at a time.
-        for first in range(0, shape.row_count, len(self._tile)):
-            rows = slice(first, min(first + len(self._tile), shape.row_count))
-            tile = torch.index_select(hidden, 0, inputs.row_tokens[rows], out=self._tile[: rows.stop - first])
-            logits = self.decoder.logits(tile)
+        # Logits are as wide as the vocabulary, so they exist only a few rows at a time.
+        for first in range(0, shape.row_count, len(self._logit_inputs)):
+            rows = slice(first, min(first + len(self._logit_inputs), shape.row_count))
+            chosen = torch.index_select(
+                hidden, 0, inputs.row_tokens[rows], out=self._logit_inputs[: rows.stop - first]
+            )
+            logits = self.decoder.logits(chosen)
             self._kernels.sample(logits, inputs.rows[rows], self._slots.sampler, self._results.rows(rows))

@@ -17,7 +17,6 @@ from ullage.memory.device import DeviceMemory
 from ullage.memory.ladder import climb_ladder
 from ullage.memory.profiler import profile, warm_up
 from ullage.messages.plan import MemoryPlan
-from ullage.models.weights import load_weights
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def start_runner(blueprint: Blueprint, memory: DeviceMemory, frozen_plan: Memory
     _size_pool(blueprint, memory, frozen_plan, runtime_bytes=_used_bytes(memory))
     runner = blueprint.build(Arena(blueprint.ledger, memory))
     torch.set_num_threads(blueprint.bounds.thread_count)
-    load_weights(runner.decoder, blueprint.checkpoint)
+    blueprint.load(runner)
     torch.set_num_threads(1)  # what torch does in a step is too small to share out
     memory.release_unused()
 

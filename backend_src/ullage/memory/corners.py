@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ullage.config.limits import MAX_BIASES, Limits
 from ullage.messages.requests import SamplingParams
-from ullage.messages.steps import Chunk, Seat, StepPlan
+from ullage.messages.steps import Chunk, Seat, StepPlan, TileUse
 
 _SHORT_CONTEXT = 64
 _EVERY_OPTION = SamplingParams(
@@ -38,6 +38,10 @@ def corners(limits: Limits, *, full_length: bool) -> Iterator[tuple[str, StepPla
         decodes = [(short - 1, 1)] * (sequence_count - 1)
         chunk = prompts(min(short, budget - len(decodes)), 1, 0)
         yield "decodes and a prompt", _step(limits, decodes + chunk)
+    if limits.tiles_per_step:
+        plan = _step(limits, [(0, min(short, budget))])
+        plan.tiles += [TileUse(bytes(limits.tile_bytes), 0, 0, 1)] * limits.tiles_per_step
+        yield "most images", plan
     yield "most tokens at the longest context", _step(limits, prompts(budget, sequence_count, far))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ullage.config.limits import GIB, MIB, DeviceKind, Limits
+from ullage.config.limits import GIB, MAX_IMAGE_PIXELS, MIB, DeviceKind, Limits
 from ullage.config.settings import Settings
 from ullage.memory.cgroups import Cgroups
 from ullage.memory.device import ShortOfMemoryError
@@ -19,6 +19,7 @@ _CUDA_MARGIN_BYTES = 512 * MIB  # cuBLAS loads a kernel the first time that a sh
 _SERVER_PROCESS_BYTES = 600 * MIB  # tritonserver, the stubs, the gateway and the launcher
 _RANK_PROCESS_BYTES = 300 * MIB  # Python, torch and the compiled kernels
 _HOST_MARGIN_BYTES = 256 * MIB  # connections, tokenising, and processes that start after the engine
+_IMAGE_DECODING_BYTES = 24 * MAX_IMAGE_PIXELS  # one picture at a time, in a few RGBA copies, and its tiles
 _UNLIMITED_HOST_POOL_BYTES = 2 * GIB
 
 
@@ -108,6 +109,11 @@ class Sizing:
         return [
             PlanLine("overhead", "processes", estimate, True, runtime_bytes),
             PlanLine("overhead", "queued requests and replies", self.limits.max_queued_bytes),
+            *(
+                [PlanLine("overhead", "image decoding", _IMAGE_DECODING_BYTES)]
+                if self.limits.max_images
+                else []
+            ),
             PlanLine("overhead", "margin", _HOST_MARGIN_BYTES),
         ]
 

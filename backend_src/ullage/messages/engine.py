@@ -33,6 +33,15 @@ class Start(Struct, frozen=True, kw_only=True, tag=True):
     frozen_plan: MemoryPlan | None = None  # a replacement allocates this instead of profiling
 
 
+class Tile(Struct, frozen=True):
+    """A square of an image, and the run of placeholder tokens that it fills."""
+
+    position: int
+    token_count: int
+    digest: bytes
+    pixels: bytes  # patch by patch
+
+
 class SequenceRequest(Struct, frozen=True, kw_only=True):
     """One sample of a request, with all that is needed to continue it from where it stands."""
 
@@ -46,6 +55,7 @@ class SequenceRequest(Struct, frozen=True, kw_only=True):
     first_unscored: int | None  # the first prompt position whose logprob row is still owed, if any is
     bad_sequences: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None
+    tiles: tuple[Tile, ...] = ()
 
 
 class Submit(Struct, frozen=True, tag=True):

@@ -39,6 +39,15 @@ class Chunk(NamedTuple):
     masked: bool
 
 
+class TileUse(Struct, frozen=True):
+    """A tile to encode, and where its embeddings go among the step's tokens. A chunk may hold only some."""
+
+    pixels: bytes
+    first_token: int
+    skipped_count: int
+    token_count: int
+
+
 class StepPlan(Struct):
     """Table updates, then the chunks to compute. A runner reads input tokens from the slots' histories."""
 
@@ -47,6 +56,7 @@ class StepPlan(Struct):
     blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, first index, ids
     drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, first position, ids
     masks: list[tuple[int, bytes]] = field(default_factory=list)  # slot, one bit per id
+    tiles: list[TileUse] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
 
 

@@ -24,12 +24,19 @@ FAMILIES: Mapping[str, tuple[type[Family], tuple[str, ...]]] = {
 }
 
 # By `model_type`, models whose decoder is described by `text_config`: where its tensors are.
+_LLAVA_NAMES = TensorNames(
+    roots=("language_model.model.", "model.language_model."),
+    heads=("language_model.lm_head", "lm_head"),
+    unused=("*vision_tower.*", "*multi_modal_projector.*"),
+)
+_IDEFICS_NAMES = TensorNames(
+    roots=("model.text_model.",), unused=("model.vision_model.*", "model.connector.*")
+)
 COMPOSITES: Mapping[str, TensorNames] = {
-    "gemma3": TensorNames(
-        roots=("language_model.model.", "model.language_model."),
-        heads=("language_model.lm_head", "lm_head"),
-        unused=("*vision_tower.*", "*multi_modal_projector.*"),
-    ),
+    "gemma3": _LLAVA_NAMES,
+    "idefics3": _IDEFICS_NAMES,
+    "internvl": _LLAVA_NAMES,
+    "smolvlm": _IDEFICS_NAMES,
 }
 
 # Keys outside any family that change the maths whenever they are set.
@@ -74,7 +81,8 @@ def _describe_composite(
     text_config = config.get("text_config")
     if not isinstance(text_config, dict) or str(text_config.get("model_type")) not in FAMILIES:
         raise ValueError(f"text_config must describe a model of one of the types {', '.join(FAMILIES)}")
-    spec, family = describe_decoder(text_config, max_model_len)
+    # transformers builds the decoder from `model_type` alone, and SmolVLM's names a class that does not exist.
+    spec, family = describe_decoder(text_config | {"architectures": None}, max_model_len)
     names = replace(spec.names, roots=place.roots, heads=place.heads, unused=spec.names.unused + place.unused)
     tied_head = bool(config.get("tie_word_embeddings", spec.tied_head))
     return replace(spec, names=names, tied_head=tied_head), family

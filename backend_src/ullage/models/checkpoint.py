@@ -16,6 +16,7 @@ from ullage.models.generation_config import eos_token_ids, sampling_defaults
 from ullage.models.sharding import shard_of
 from ullage.models.sources import Source, open_source
 from ullage.models.stored import FLOAT_BYTES, check_weight_file, list_tensors, refuse_lfs_pointer
+from ullage.models.vision.configs import describe_vision
 
 MAX_JSON_BYTES = 16 * 2**20
 
@@ -31,6 +32,7 @@ _TOKENIZER_SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 
 
@@ -40,6 +42,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
     config = read_model_json(source.config_path)
     try:
         spec, family = describe_decoder(config, settings.max_model_len)
+        vision = describe_vision(config) if settings.limit_mm_per_prompt.image else None
         eos_ids = eos_token_ids(config, spec.vocab_size)
     except ValueError as error:
         raise LoadError(
@@ -64,6 +67,8 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
             name = (generation_path or source.config_path).name
             raise LoadError(f"{settings.model} cannot be served. In {name}: {error}.") from None
         has_tokenizer = _fetch_tokenizer(source)
+        if vision and not [name for name in _IMAGE_SETTINGS if source.fetch(name)]:
+            raise source.absent(" or ".join(_IMAGE_SETTINGS))
         if settings.load_format != "dummy":
             if not has_tokenizer:
                 raise source.absent("tokenizer.json (or vocab.json with merges.txt, or tokenizer.model)")
@@ -75,6 +80,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
         "weight_files": weight_files,
         "stored_dtype": _stored_dtype(config, [source.folder / name for name in weight_files]),
         "decoder": spec,
+        "vision": vision,
         "eos_token_ids": tuple(dict.fromkeys(eos_ids)),
         "sampling_defaults": defaults,
     }

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ullage.config.limits import Limits
 from ullage.config.settings import Speculation
 from ullage.messages.engine import Delta, Fault, Occupancy, SequenceRequest
-from ullage.messages.steps import Chunk, StepPlan, StepResult
+from ullage.messages.steps import Chunk, StepPlan, StepResult, TileUse
 from ullage.scheduling.block_pool import BlockPool
 from ullage.scheduling.drafter import Drafter
 from ullage.scheduling.sequence import Constraint, Sequence
@@ -136,6 +136,8 @@ class Scheduler:
         block_size = self._limits.block_size
         while self._waiting and self._free_slots and step.token_budget:
             sequence = next(iter(self._waiting.values()))
+            if sequence.request.tiles and len(step.plan.tiles) == self._limits.tiles_per_step:
+                return
             keys = self._reusable_keys(sequence)
             hits = self._pool.lookup(keys)
             if len(hits) < len(keys) and self._is_being_computed(keys[len(hits)], len(hits)):
@@ -164,6 +166,8 @@ class Scheduler:
         """Return whether the chunk closes the sequence's gap."""
         gap = len(sequence.tokens) + sequence.awaited_count - sequence.computed_count
         token_count = min(gap, step.token_budget)
+        if sequence.request.tiles and sequence.computed_count < len(sequence.request.prompt):
+            token_count = self._add_tiles(sequence, step, token_count)
         drafts = self._draft(sequence, step, kept_back) if sequence.drafter and gap == 1 else ()
         chunk = sequence.take_chunk(token_count, len(drafts))
         if chunk.sample_count and (sequence.constraint or sequence.drafter):
@@ -174,6 +178,20 @@ class Scheduler:
         step.sequences.append(sequence)
         step.plan.chunks.append(chunk)
         return token_count == gap
+
+    def _add_tiles(self, sequence: Sequence, step: _Step, token_count: int) -> int:
+        """Return the chunk's length, cut short at the first tile that is over budget or would be split."""
+        start, end = sequence.computed_count, sequence.computed_count + token_count
+        first_token = self._limits.max_num_batched_tokens - step.token_budget
+        for tile in sequence.tiles_within(start, end):
+            first, last = max(start, tile.position), tile.position + tile.token_count
+            if len(step.plan.tiles) == self._limits.tiles_per_step or (first > start and last > end):
+                return first - start
+            use = TileUse(
+                tile.pixels, first_token + first - start, first - tile.position, min(last, end) - first
+            )
+            step.plan.tiles.append(use)
+        return token_count
 
     def _draft(self, sequence: Sequence, step: _Step, kept_back: int) -> list[int]:
         """Drafts use only what is spare: they never preempt, nor take a later sequence's token."""

@@ -5,7 +5,7 @@ from hashlib import sha256
 from math import inf
 from typing import Protocol
 
-from ullage.messages.engine import Delta, Fault, SequenceRequest
+from ullage.messages.engine import Delta, Fault, SequenceRequest, Tile
 from ullage.messages.requests import FinishReason, TokenScore
 from ullage.messages.steps import Chunk, Seat
 from ullage.scheduling.drafter import Drafter
@@ -63,11 +63,16 @@ class Sequence:
         return known_count - len(self.request.prompt) < self.request.sampling.min_tokens
 
     def block_keys(self, block_count: int, block_size: int) -> list[bytes]:
-        """Keys for at least that many blocks. Each covers its block and everything before it."""
+        """Keys for at least that many blocks. Each covers its block, its images and all before it."""
         for index in range(len(self.keys), block_count):
-            content = array("i", self.tokens[index * block_size : (index + 1) * block_size]).tobytes()
+            start, end = index * block_size, (index + 1) * block_size
+            content = array("i", self.tokens[start:end]).tobytes()
+            content += b"".join(tile.digest for tile in self.tiles_within(start, end))
             self.keys.append(sha256((self.keys[-1] if self.keys else b"") + content).digest())
         return self.keys
+
+    def tiles_within(self, start: int, end: int) -> list[Tile]:
+        return [tile for tile in self.request.tiles if start - tile.token_count < tile.position < end]
 
     def take_chunk(self, token_count: int, draft_count: int) -> Chunk:
         """Claim the next `token_count` known tokens, and the drafts that follow them, for a step."""

@@ -10,10 +10,13 @@ from msgspec.structs import replace
 
 from ullage.config.limits import MIB, Limits
 from ullage.execution.grammars import Grammars
+from ullage.messages.engine import Tile
 from ullage.messages.errors import ContextLengthError, InvalidRequestError
 from ullage.messages.plan import format_bytes
 from ullage.messages.requests import Chat, Request, SamplingParams
 from ullage.serving.chat import render_chat
+from ullage.serving.image_files import check_file_size
+from ullage.serving.images import ImageReader
 from ullage.serving.structured import compile_grammar
 from ullage.serving.validation import check_ids, check_range, check_sampling, check_unicode
 from ullage.serving.vocabulary import Vocabulary
@@ -29,6 +32,7 @@ _BYTES_PER_ID = 48
 _BYTES_PER_REPLY_TOKEN = 16
 _BYTES_PER_LOGPROB = 128
 _BYTES_PER_GRAMMAR = MIB // 2
+_COPIES_OF_A_TILE_PER_SAMPLE = 2  # in the channel and in the engine, besides the journal's one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +45,18 @@ class Admitted:
     stop_ids: frozenset[int]
     bad_sequences: tuple[tuple[int, ...], ...]
     grammar: str | None
+    tiles: tuple[Tile, ...] = ()
     fingerprint: bytes  # equal for identical requests
     held_bytes: int  # the most that it and its reply can come to
 
 
 class Admission:
-    def __init__(self, limits: Limits, vocabulary: Vocabulary, grammars: Grammars) -> None:
+    def __init__(
+        self, limits: Limits, vocabulary: Vocabulary, grammars: Grammars, images: ImageReader | None = None
+    ) -> None:
+        self._images = images
         self._limits = limits
+        self._most_held_bytes = limits.max_queued_bytes // 2
         self._vocabulary = vocabulary
         self._grammars = grammars
 
@@ -56,12 +65,12 @@ class Admission:
         limits = self._limits
         check_sampling(request.sampling, limits)
         check_range("timeout_seconds", request.timeout_seconds, 0.001, _LONGEST_TIMEOUT_SECONDS)
-        if request.images:
-            raise InvalidRequestError("This model takes no images. Leave `image` out.")
+        other_bytes = _BYTES_PER_ID * _option_size(request.sampling)
+        other_bytes += self._screen_images(request) if request.images else 0
         if isinstance(request.prompt, tuple):
             self._check_length(len(request.prompt))
-            return _BYTES_PER_ID * len(request.prompt)
-        return self._checked_size(request.prompt)
+            return other_bytes + _BYTES_PER_ID * len(request.prompt)
+        return other_bytes + self._checked_size(request.prompt)
 
     def admit(self, request: Request) -> Admitted:
         """Tokenise, and check the rest. This may take a while, and is safe on any thread."""
@@ -69,10 +78,11 @@ class Admission:
         prompt, text = self._tokenize(request.prompt)
         self._check_length(len(prompt))
         check_ids("the prompt", prompt, self._limits, len(prompt))
+        prompt, tiles = self._with_images(prompt, request)
         max_length = min(
             self._limits.max_model_len, len(prompt) + (sampling.max_tokens or self._limits.max_model_len)
         )
-        held_bytes = self._checked_footprint(sampling, len(prompt), max_length - len(prompt))
+        held_bytes = self._checked_footprint(sampling, len(prompt), max_length - len(prompt), len(tiles))
 
         structure = sampling.structured_outputs
         ends_at_eos = structure or not sampling.ignore_eos  # a finished grammar allows nothing else
@@ -92,17 +102,57 @@ class Admission:
             stop_ids=frozenset(sampling.stop_token_ids + (vocabulary.eos_token_ids if ends_at_eos else ())),
             bad_sequences=tuple(filter(None, bad_sequences)),
             grammar=compile_grammar(structure, self._grammars) if structure else None,
-            fingerprint=sha256(msgpack.encode((prompt, sampling))).digest(),
+            tiles=tiles,
+            fingerprint=sha256(msgpack.encode((prompt, sampling, [tile.digest for tile in tiles]))).digest(),
             held_bytes=held_bytes + len(text or ""),
         )
+
+    def _screen_images(self, request: Request) -> int:
+        """Until its files are read, a request is charged as if each had the most tiles."""
+        if self._images is None:
+            raise InvalidRequestError(
+                "This model takes no images, or limit_mm_per_prompt turns them off. Leave `image` out."
+            )
+        check_range(
+            "the number of images", len(request.images), 0, self._limits.max_images, "limit_mm_per_prompt"
+        )
+        for index, file in enumerate(request.images):
+            check_file_size(index, file)
+        file_bytes = sum(map(len, request.images))
+        check_range(
+            "the size in bytes of all images",
+            file_bytes,
+            0,
+            self._most_held_bytes,
+            "half of max_queued_bytes",
+        )
+        tile_bytes = self._tile_bytes(len(request.images) * self._images.most_tiles, request.sampling)
+        return min(file_bytes + tile_bytes, self._most_held_bytes)
+
+    def _with_images(self, prompt: list[int], request: Request) -> tuple[list[int], tuple[Tile, ...]]:
+        """Whatever the files' headers show to be too much is refused before any is decoded."""
+        if self._images is None:
+            return prompt, ()
+        self._images.check_placeholders(prompt, len(request.images))
+        tile_count = self._images.count_tiles(request.images)
+        image_token_count = tile_count * self._images.spec.tokens_per_tile
+        self._check_length(len(prompt) - len(request.images) + image_token_count, image_token_count)
+        self._checked_footprint(request.sampling, len(prompt), 1, tile_count)
+        prompt, tiles = self._images.expand(prompt, request.images)
+        self._check_length(len(prompt), image_token_count)
+        return prompt, tiles
+
+    def _tile_bytes(self, tile_count: int, sampling: SamplingParams) -> int:
+        return tile_count * self._limits.tile_bytes * (1 + _COPIES_OF_A_TILE_PER_SAMPLE * sampling.n)
 
     def _tokenize(self, prompt: str | Chat | tuple[int, ...]) -> tuple[list[int], str | None]:
         if isinstance(prompt, tuple):
             return list(prompt), None
         if isinstance(prompt, str):
             return self._vocabulary.encode(prompt, add_special_tokens=True), prompt
-        text = render_chat(prompt, self._vocabulary)  # the template writes its own BOS
+        text = render_chat(prompt, self._vocabulary, with_images=self._images is not None)
         self._checked_size(text)
+        # The template writes its own BOS.
         return self._vocabulary.encode(text, add_special_tokens=False), self._vocabulary.restore(text)
 
     def _checked_size(self, prompt: str | Chat) -> int:
@@ -125,21 +175,24 @@ class Admission:
             )
         return size
 
-    def _check_length(self, token_count: int) -> None:
+    def _check_length(self, token_count: int, image_token_count: int = 0) -> None:
         context = self._limits.max_model_len
         if token_count == 0:
             raise InvalidRequestError("The prompt has 0 tokens, but needs at least 1. Send some text.")
         if token_count >= context:
+            share = f" or more, {image_token_count} of them for images" if image_token_count else ""
             raise ContextLengthError(
-                f"The prompt has {token_count} tokens, but max_model_len is {context}, which must leave room "
-                f"for a reply. Shorten it to {context - 1} tokens or fewer."
+                f"The prompt has {token_count} tokens{share}, but max_model_len is {context}, which must "
+                f"leave room for a reply. Shorten it to {context - 1} tokens or fewer."
             )
 
-    def _checked_footprint(self, sampling: SamplingParams, prompt_count: int, reply_count: int) -> int:
+    def _checked_footprint(
+        self, sampling: SamplingParams, prompt_count: int, reply_count: int, tile_count: int
+    ) -> int:
         def logprob_bytes(top_count: int | None) -> int:
             return 0 if top_count is None else (top_count + 1) * _BYTES_PER_LOGPROB
 
-        id_count = prompt_count + len(sampling.allowed_token_ids or ())
+        id_count = prompt_count + _option_size(sampling)
         per_sample = id_count * _BYTES_PER_ID + reply_count * (
             _BYTES_PER_REPLY_TOKEN + logprob_bytes(sampling.logprobs)
         )
@@ -149,10 +202,18 @@ class Admission:
             + id_count * _BYTES_PER_ID
             + prompt_count * logprob_bytes(sampling.prompt_logprobs)
         )
-        if total > (most := self._limits.max_queued_bytes // 2):
+        total += self._tile_bytes(tile_count, sampling)
+        if total > self._most_held_bytes:
             raise InvalidRequestError(
                 f"This request and its reply could take {format_bytes(total)}, but one request may take "
-                f"{format_bytes(most)} (half of max_queued_bytes). "
-                "Lower n, max_tokens, logprobs or prompt_logprobs."
+                f"{format_bytes(self._most_held_bytes)} (half of max_queued_bytes). "
+                "Lower n, max_tokens, logprobs or prompt_logprobs, or send fewer images."
             )
         return total
+
+
+def _option_size(sampling: SamplingParams) -> int:
+    """In ids, of which each sample has its own copy. A bad word has two spellings, of at most an id a byte."""
+    phrase_bytes = sum(len(phrase.encode()) + 1 for phrase in sampling.stop + 2 * sampling.bad_words)
+    listed_count = len(sampling.allowed_token_ids or ()) + len(sampling.stop_token_ids)
+    return listed_count + 3 * len(sampling.logit_bias) + phrase_bytes

@@ -23,7 +23,7 @@ def chat_template(vocabulary: Vocabulary) -> str | None:
     return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
 
 
-def render_chat(chat: Chat, vocabulary: Vocabulary) -> str:
+def render_chat(chat: Chat, vocabulary: Vocabulary, *, with_images: bool = False) -> str:
     """Special tokens in the result come from the template alone: those in the messages stay text."""
     if not chat_template(vocabulary):
         raise InvalidRequestError("This model has no chat template, so it takes no messages. Send a prompt.")
@@ -31,7 +31,7 @@ def render_chat(chat: Chat, vocabulary: Vocabulary) -> str:
         raise InvalidRequestError("messages is empty. Send at least one.")
     if reserved := sorted(_RESERVED_KWARGS & chat.chat_template_kwargs.keys()):
         raise InvalidRequestError(f"chat_template_kwargs may not set {', '.join(reserved)}.")
-    messages = [_plain_message(index, message) for index, message in enumerate(chat.messages)]
+    messages = [_shaped_message(index, message, with_images) for index, message in enumerate(chat.messages)]
     messages, tools, kwargs = _defused([messages, chat.tools, chat.chat_template_kwargs], vocabulary, 0)
     try:
         text: str = vocabulary.pretrained.apply_chat_template(
@@ -49,18 +49,22 @@ def render_chat(chat: Chat, vocabulary: Vocabulary) -> str:
     return text
 
 
-def _plain_message(index: int, message: dict[str, Any]) -> dict[str, Any]:
-    """Templates of text models expect `content` to be one string."""
+def _shaped_message(index: int, message: dict[str, Any], with_images: bool) -> dict[str, Any]:
+    """Templates of text models expect `content` to be one string, and those of image models a list of parts."""
     if not isinstance(message.get("role"), str):
         raise InvalidRequestError(f'messages[{index}] needs a "role" that is a string, such as "user".')
     content = message.get("content") or ""
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InvalidRequestError(f"messages[{index}].content must be a string or a list of text parts.")
-    return message | {"content": content}
+    parts: list[dict[str, str]] = []
+    for part in content if isinstance(content, list) else [{"text": content}]:
+        match part:
+            case {"type": "image"} if with_images:
+                parts.append({"type": "image"})
+            case {"text": str(text)}:
+                parts.append({"type": "text", "text": text})
+            case _:
+                kinds = "text and image parts" if with_images else "text parts: this model takes no images"
+                raise InvalidRequestError(f"messages[{index}].content must be a string or a list of {kinds}.")
+    return message | {"content": parts if with_images else "\n".join(part["text"] for part in parts)}
 
 
 def _defused(value: Any, vocabulary: Vocabulary, depth: int) -> Any:

@@ -18,14 +18,13 @@ from ullage.messages.errors import LoadError, RequestError, UnavailableError
 from ullage.messages.plan import format_plan
 from ullage.messages.requests import Request
 from ullage.messages.status import Health, RequestSummary, Statistics
-from ullage.models.checkpoint import open_checkpoint
 from ullage.serving.admission import Admission
 from ullage.serving.chat import chat_template
 from ullage.serving.group import EngineGroup, root_pid
+from ullage.serving.model_files import ModelFiles, read_model
 from ullage.serving.quota import Quota
 from ullage.serving.stream import FrontDesk, Stream
 from ullage.serving.supervisor import Deadlines, Supervisor
-from ullage.serving.vocabulary import Vocabulary, load_vocabulary
 
 logger = logging.getLogger("ullage")
 
@@ -52,42 +51,35 @@ class AsyncEngine:
         events: asyncio.Queue[Report | Exited] = asyncio.Queue()
         group = EngineGroup(settings.tensor_parallel_size, events.put_nowait)  # imports torch while we read
         try:
-            start, vocabulary = await asyncio.to_thread(_read_model, settings, device_index)
+            model = await asyncio.to_thread(read_model, settings, device_index)
             started_at = time.monotonic()
-            group.send(start)
-            grammars = await asyncio.to_thread(Grammars, start)
+            group.send(model.start)
+            grammars = await asyncio.to_thread(Grammars, model.start)
             ready = await _first_ready(group, events)
         except BaseException:
             await group.close()
             raise
-        _log_plan(start, ready)
+        _log_plan(model.start, ready)
         deadlines = Deadlines(
             settings.step_timeout_seconds
             or max(_LEAST_STEP_SECONDS, _SLOWDOWN_ALLOWED * ready.slowest_step_seconds),
             max(_LEAST_RESTART_SECONDS, 4 * (time.monotonic() - started_at)),
         )
-        engine = cls(
-            replace(start, frozen_plan=ready.plan),
-            ready,
-            group,
-            deadlines,
-            (vocabulary, grammars),
-            on_finished,
-        )
+        engine = cls(model, grammars, ready, group, deadlines, on_finished)
         while not events.empty():
             group.listener(events.get_nowait())
         return engine
 
     def __init__(
         self,
-        restart: Start,
+        model: ModelFiles,
+        grammars: Grammars,
         ready: Ready,
         group: EngineGroup,
         deadlines: Deadlines,
-        text: tuple[Vocabulary, Grammars],
         on_finished: Callable[[RequestSummary], None] | None,
     ) -> None:
-        vocabulary, grammars = text
+        vocabulary, restart = model.vocabulary, replace(model.start, frozen_plan=ready.plan)
         self.settings = restart.settings
         self.checkpoint = restart.checkpoint
         self.limits = ready.plan.limits
@@ -100,7 +92,7 @@ class AsyncEngine:
         group.listener = self._supervisor.handle
         self._desk = FrontDesk(
             vocabulary,
-            Admission(self.limits, vocabulary, grammars),
+            Admission(self.limits, vocabulary, grammars, model.images),
             ThreadPoolExecutor(_ADMISSION_THREADS, "ullage-admission"),
             Quota(self.limits),
             self._supervisor,
@@ -175,20 +167,6 @@ class AsyncEngine:
         while True:
             await asyncio.sleep(_MEMORY_READING_SECONDS)
             self._host_bytes = await asyncio.to_thread(tree_pss_bytes, root_pid())
-
-
-def _read_model(settings: Settings, device_index: int) -> tuple[Start, Vocabulary]:
-    checkpoint = open_checkpoint(settings)
-    vocabulary = load_vocabulary(checkpoint)
-    start = Start(
-        settings=settings,
-        checkpoint=checkpoint,
-        vocab_size=vocabulary.size,
-        tokenizer_json=vocabulary.json,
-        eos_token_ids=vocabulary.eos_token_ids,
-        device_index=device_index,
-    )
-    return start, vocabulary
 
 
 async def _first_ready(group: EngineGroup, events: asyncio.Queue[Report | Exited]) -> Ready:

@@ -91,6 +91,7 @@ class Entry:
             first_unscored=len(admitted.prompt) - 1 - self._unscored_count if owes_scores else None,
             bad_sequences=admitted.bad_sequences,
             grammar=admitted.grammar,
+            tiles=admitted.tiles,
         )
 
     def record(self, index: int, delta: Delta) -> None:

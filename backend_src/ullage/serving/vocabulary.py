@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, normalizers
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, normalizers
 from ullage.config.checkpoint import Checkpoint
 from ullage.config.limits import MAX_RESERVED_IDS
 from ullage.messages.errors import LoadError
+from ullage.models.checkpoint import read_model_json
 
 # Unicode noncharacters. Inside a special token's spelling they stop it from being recognised, and the
 # normaliser, which runs after special tokens are found, takes them out again.
@@ -31,6 +33,8 @@ def load_vocabulary(checkpoint: Checkpoint) -> "Vocabulary":
         ) from error
     if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
         raise LoadError(f"The tokenizer in {checkpoint.folder} has no vocabulary. Add its tokenizer.json.")
+    if not tokenizer.chat_template and (path := Path(checkpoint.folder, "chat_template.json")).is_file():
+        tokenizer.chat_template = read_model_json(path).get("chat_template")  # where processors kept it
     return Vocabulary(tokenizer, checkpoint.decoder.vocab_size, checkpoint.eos_token_ids)
 
 
@@ -95,7 +99,7 @@ class Vocabulary:
         text = self.token_text(token)
         if "\ufffd" not in text:
             return text.encode()
-        spelling: str = self._backend.id_to_token(token)
+        spelling = self._backend.id_to_token(token) or ""
         if match := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(match[1])
         if all(character in _BYTE_OF for character in spelling):

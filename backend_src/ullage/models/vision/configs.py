@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 from ullage.config.vision import Activation, VisionSpec
 
 _Count = Annotated[int, Meta(gt=0)]
-_Square = _Count | tuple[_Count, _Count]
+_Square = _Count | list[_Count]  # not a pair: msgspec 0.23 crashes on a union with a constrained tuple
 _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -130,11 +130,11 @@ def _spec(tower: _SiglipTower, **variations: Any) -> VisionSpec:
     return spec
 
 
-def _side(key: str, size: int | tuple[int, int]) -> int:
-    height, width = (size, size) if isinstance(size, int) else size
-    if height != width:
-        raise ValueError(f"vision_config.{key} is {height} × {width}, but only squares are supported")
-    return height
+def _side(key: str, size: int | list[int]) -> int:
+    sides = {size} if isinstance(size, int) else set(size)
+    if len(sides) != 1:
+        raise ValueError(f"vision_config.{key} is {size}, but only squares are supported")
+    return sides.pop()
 
 
 def _activation(key: str, name: str) -> Activation:

@@ -1,0 +1,136 @@
+"""Pictures to tiles and placeholder tokens, by transformers' PIL image processors."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from PIL import Image
+
+from ullage.config.vision import VisionSpec
+from ullage.messages.engine import Tile
+from ullage.messages.errors import InvalidRequestError, LoadError
+from ullage.serving.image_files import decode_image, open_image
+from ullage.serving.vocabulary import Vocabulary
+
+_PROCESSORS = {
+    "idefics3": "Idefics3ImageProcessorPil",
+    "smolvlm": "SmolVLMImageProcessorPil",
+    "internvl": "GotOcr2ImageProcessorPil",
+}
+_COMMON_SIZES = ((4096, 4096), (3072, 4096), (2048, 4096))
+
+
+class ImageReader:
+    def __init__(self, spec: VisionSpec, folder: str, vocabulary: Vocabulary) -> None:
+        import transformers
+
+        self._vocabulary = vocabulary
+        self._decoding = Lock()  # the plan has room for one picture at a time
+        self._options: dict[str, Any] = {"crop_to_patches": True} if spec.family == "internvl" else {}
+        try:
+            self._processor = getattr(transformers, _PROCESSORS[spec.family]).from_pretrained(
+                folder, local_files_only=True
+            )
+            scale = self._processor.rescale_factor if self._processor.do_rescale else 1.0
+            mean, deviation = (
+                (self._processor.image_mean, self._processor.image_std)
+                if self._processor.do_normalize
+                else (0, 1)
+            )
+            mean, deviation = np.broadcast_to(mean, 3), np.broadcast_to(deviation, 3)
+            self.spec = replace(
+                spec,
+                pixel_scales=tuple((scale / deviation).tolist()),
+                pixel_shifts=tuple((-mean / deviation).tolist()),
+            )
+            _, layout = self._split(Image.new("RGB", (8, 8)))
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise LoadError(
+                f"The image processor in {folder} cannot be used: {error} Check preprocessor_config.json."
+            ) from error
+        if spec.placeholder_id not in layout:
+            raise LoadError(
+                f"The tokenizer in {folder} has no token for image_token_id {spec.placeholder_id}."
+            )
+        self.most_tiles = max(self._tile_count(*size) for size in _COMMON_SIZES)
+
+    def count_tiles(self, files: Sequence[bytes]) -> int:
+        """From the files' headers alone."""
+        return sum(self._tile_count(*open_image(index, file).size) for index, file in enumerate(files))
+
+    def check_placeholders(self, prompt: list[int], image_count: int) -> None:
+        if (found := prompt.count(self.spec.placeholder_id)) != image_count:
+            raise InvalidRequestError(
+                f"The prompt has {found} image placeholders, but the request has {image_count} images. For each "
+                f"image, write {self._vocabulary.decode([self.spec.placeholder_id])} in the prompt, or put a "
+                'part {"type": "image"} in a message.'
+            )
+
+    def expand(self, prompt: list[int], files: Sequence[bytes]) -> tuple[list[int], tuple[Tile, ...]]:
+        """Replace each placeholder with its image's tokens, and say which of those each tile fills."""
+        placeholder, size = self.spec.placeholder_id, self.spec.tokens_per_tile
+        expanded: list[int] = []
+        pixels: list[bytes] = []
+        images = enumerate(files)
+        for token in prompt:
+            if token == placeholder:
+                with self._decoding:
+                    tiles, layout = self._split(decode_image(*next(images)))
+                pixels += tiles
+                expanded += layout
+            else:
+                expanded.append(token)
+        starts = [position for position, token in enumerate(expanded) if token == placeholder][::size]
+        return expanded, tuple(
+            Tile(start, size, sha256(tile).digest(), tile) for start, tile in zip(starts, pixels, strict=True)
+        )
+
+    def _tile_count(self, width: int, height: int) -> int:
+        counted = self._processor.get_number_of_image_patches(height, width, self._options)
+        return max(1, counted if isinstance(counted, int) else counted[0])
+
+    def _split(self, image: Image.Image) -> tuple[list[bytes], list[int]]:
+        """Tiles stay in bytes, a quarter of their normalised size, until the device takes them."""
+        spec = self.spec
+        run = self._vocabulary.decode([spec.placeholder_id]) * spec.tokens_per_tile
+        raw = {"do_rescale": False, "do_normalize": False, **self._options}
+        if spec.family == "internvl":
+            tiles = self._processor(image, **raw)["pixel_values"]
+            tokenizer = self._vocabulary.pretrained
+            layout = (
+                getattr(tokenizer, "start_image_token", "<img>")
+                + run * len(tiles)
+                + getattr(tokenizer, "end_image_token", "</img>")
+            )
+        else:
+            result = self._processor(image, do_pad=False, return_row_col_info=True, **raw)
+            tiles, layout = (
+                result["pixel_values"][0],
+                _grid_layout(result["rows"][0][0], result["cols"][0][0], run),
+            )
+        return [self._in_patch_order(tile) for tile in tiles], self._vocabulary.encode(
+            layout, add_special_tokens=False
+        )
+
+    def _in_patch_order(self, tile: np.ndarray) -> bytes:
+        spec = self.spec
+        if tile.shape != (3, spec.tile_size, spec.tile_size):
+            raise ValueError(
+                f"it makes tiles of {tile.shape[1:]}, and the encoder takes {spec.tile_size} a side."
+            )
+        side, patch = spec.patches_per_side, spec.patch_size
+        patches = tile[:, : side * patch, : side * patch].reshape(3, side, patch, side, patch)
+        return patches.transpose(1, 3, 0, 2, 4).astype(np.uint8).tobytes()
+
+
+def _grid_layout(row_count: int, column_count: int, run: str) -> str:
+    """Idefics3 labels each tile with its place, and ends with the whole picture at low resolution."""
+    fence = "<fake_token_around_image>"
+    rows = [
+        "".join(f"{fence}<row_{row + 1}_col_{column + 1}>{run}" for column in range(column_count)) + "\n"
+        for row in range(row_count)
+    ]
+    return "".join(rows) + ("\n" if rows else "") + f"{fence}<global-img>{run}{fence}"

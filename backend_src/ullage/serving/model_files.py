@@ -1,0 +1,34 @@
+"""All that the stub reads from a model's files, once. An engine is sent the result, and reads only weights."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ullage.config.settings import Settings
+from ullage.messages.engine import Start
+from ullage.models.checkpoint import open_checkpoint
+from ullage.serving.images import ImageReader
+from ullage.serving.vocabulary import Vocabulary, load_vocabulary
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    start: Start
+    vocabulary: Vocabulary
+    images: ImageReader | None
+
+
+def read_model(settings: Settings, device_index: int) -> ModelFiles:
+    """Blocks while it downloads."""
+    checkpoint = open_checkpoint(settings)
+    vocabulary = load_vocabulary(checkpoint)
+    images = ImageReader(checkpoint.vision, checkpoint.folder, vocabulary) if checkpoint.vision else None
+    start = Start(
+        settings=settings,
+        checkpoint=replace(checkpoint, vision=images.spec) if images else checkpoint,
+        vocab_size=vocabulary.size,
+        tokenizer_json=vocabulary.json,
+        eos_token_ids=vocabulary.eos_token_ids,
+        device_index=device_index,
+    )
+    return ModelFiles(start, vocabulary, images)

@@ -1,0 +1,149 @@
+"""Image files as people send them, and every refusal that comes before any encoding."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.tiny_vision import file_of, noise, save_tiny_vision
+from ullage.config.limits import MAX_IMAGE_BYTES, resolve_limits
+from ullage.config.settings import MediaLimits, Settings
+from ullage.execution.grammars import Grammars
+from ullage.messages.errors import ContextLengthError, InvalidRequestError
+from ullage.messages.requests import Chat, Request
+from ullage.serving import images
+from ullage.serving.admission import Admission
+from ullage.serving.image_files import decode_image
+from ullage.serving.model_files import read_model
+
+RED, WHITE = (255, 0, 0), (255, 255, 255)
+PICTURE = file_of(noise(0))
+
+
+def admitter(folder, **settings):
+    settings = Settings(model=str(folder), **settings)
+    model = read_model(settings, 0)
+    limits = resolve_limits(settings, model.start.checkpoint, "cpu", model.vocabulary.size)
+    admission = Admission(limits, model.vocabulary, Grammars(model.start), model.images)
+
+    def admit(prompt, *files):
+        request = Request(prompt, images=files)
+        admission.screen(request)
+        return admission.admit(request)
+
+    return admit
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("idefics")
+    save_tiny_vision(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def admit(folder):
+    return admitter(folder, max_model_len=200, limit_mm_per_prompt=MediaLimits(image=3))
+
+
+def flat(mode, colour):
+    return Image.new(mode, (16, 16), colour)
+
+
+@pytest.mark.parametrize(
+    ("file", "colour"),
+    [
+        pytest.param(file_of(flat("RGB", RED), "JPEG"), RED, id="JPEG"),
+        pytest.param(file_of(flat("CMYK", (0, 255, 255, 0)), "JPEG"), RED, id="CMYK"),
+        pytest.param(file_of(flat("RGB", RED), "WEBP", lossless=True), RED, id="WebP"),
+        pytest.param(file_of(flat("RGB", RED).quantize()), RED, id="palette"),
+        pytest.param(file_of(flat("RGB", RED).quantize(), transparency=0), WHITE, id="transparent palette"),
+        pytest.param(file_of(flat("RGBA", (0, 0, 0, 0))), WHITE, id="transparent"),
+        pytest.param(file_of(flat("RGBA", (255, 0, 0, 128))), (255, 127, 127), id="translucent"),
+        pytest.param(file_of(flat("L", 90)), (90, 90, 90), id="grayscale"),
+        pytest.param(file_of(flat("LA", (90, 255))), (90, 90, 90), id="grayscale with alpha"),
+        pytest.param(file_of(flat("I;16", 90 * 257)), (90, 90, 90), id="16-bit grayscale"),
+        pytest.param(file_of(flat("RGB", RED), "GIF"), RED, id="GIF"),
+    ],
+)
+def test_a_file_decodes_to_the_colour_that_a_viewer_shows(file, colour):
+    image = decode_image(0, file)
+
+    assert image.mode == "RGB"
+    assert image.getpixel((8, 8)) == pytest.approx(colour, abs=2)
+
+
+def test_a_jpeg_is_turned_as_its_exif_data_says():
+    upright = Image.new("RGB", (32, 64), WHITE)
+    upright.paste(RED, (0, 0, 32, 32))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # stored on its side, to be turned clockwise
+
+    image = decode_image(0, file_of(upright.rotate(90, expand=True), "JPEG", exif=exif, subsampling=0))
+
+    assert np.abs(np.asarray(image, dtype=int) - np.asarray(upright)).max() <= 4
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (1, 3), (4000, 1), (2, 3000)])
+def test_a_picture_of_any_shape_fills_its_placeholders(admit, size):
+    admitted = admit("<image>?", file_of(noise(0, *size)))
+
+    covered = [
+        position
+        for tile in admitted.tiles
+        for position in range(tile.position, tile.position + tile.token_count)
+    ]
+    placeholder = admitted.prompt[covered[0]]
+    assert covered == [position for position, token in enumerate(admitted.prompt) if token == placeholder]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "files", "kind", "message"),
+    [
+        (
+            "<image>" * 4,
+            [PICTURE] * 4,
+            InvalidRequestError,
+            r"images is 4, but must be from 0 to 3 \(limit_mm",
+        ),
+        (
+            "<image>" * 3,
+            [PICTURE] * 3,
+            ContextLengthError,
+            "240 of them for images, but max_model_len is 200",
+        ),
+        ("<image><image>", [PICTURE], InvalidRequestError, "2 image placeholders, but the request has 1"),
+        ("<image>", [], InvalidRequestError, "1 image placeholders, but the request has 0"),
+        ("nothing", [PICTURE], InvalidRequestError, "0 image placeholders, but the request has 1"),
+        ("<image>", [b"plain text"], InvalidRequestError, r"image\[0\] is not a JPEG"),
+        ("<image>", [file_of(noise(0), "TIFF")], InvalidRequestError, r"image\[0\] is not a JPEG"),
+        ("<image>", [bytes(MAX_IMAGE_BYTES + 1)], InvalidRequestError, f"from 1 to {MAX_IMAGE_BYTES}"),
+        ("<image>", [file_of(Image.new("1", (5000, 5000)))], InvalidRequestError, "5000 × 5000, but at most"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_too_much_is_refused_before_any_file_is_decoded(admit, monkeypatch, prompt, files, kind, message):
+    monkeypatch.setattr(images, "decode_image", lambda *_: pytest.fail("a file was decoded"))
+
+    with pytest.raises(kind, match=message):
+        admit(prompt, *files)
+
+
+def test_a_truncated_file_is_refused_by_its_index(admit):
+    with pytest.raises(InvalidRequestError, match=r"image\[1\] is damaged"):
+        admit("<image><image>", PICTURE, PICTURE[: len(PICTURE) // 2])
+
+
+def test_a_placeholder_spelt_in_a_message_stays_text(admit):
+    content = [{"type": "image"}, {"type": "text", "text": "What does <image> mean?"}]
+
+    admitted = admit(Chat(messages=[{"role": "user", "content": content}]), PICTURE)
+
+    assert len(admitted.tiles) == 5
+    assert "What does <image> mean?" in admitted.prompt_text
+
+
+def test_a_limit_of_zero_turns_images_off(folder):
+    admit = admitter(folder, limit_mm_per_prompt=MediaLimits(image=0))
+
+    with pytest.raises(InvalidRequestError, match="takes no images"):
+        admit("<image>", PICTURE)
