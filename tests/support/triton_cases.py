@@ -173,7 +173,8 @@ def compare_attention(
         angles = 3 * draw(max_context, rotary_size // 2)
         rotary = side.copy(torch.cat([angles.cos(), angles.sin()], 1)) if rotary_size else None
         norms = (side.norm(1 + draw(size) / 4 if head_norms else None) for _ in range(2))
-        attention = Attention(size**-0.5, rotary, *norms, window, causal)
+        # Sharp scores keep the outputs of long contexts well above the tolerance.
+        attention = Attention(3 * size**-0.5, rotary, *norms, window, causal)
         block_count = 5 * max_context // block_size
         table = torch.tensor(choices.sample(range(block_count), block_count), dtype=torch.int32).view(5, -1)
         known = [
