@@ -9,31 +9,49 @@ from ullage.config.limits import Limits
 from ullage.execution.blueprint import Blueprint
 from ullage.execution.graphs import Capture
 from ullage.execution.runner import ModelRunner
+from ullage.memory.device import ShortOfMemoryError
 from ullage.messages.errors import LoadError
 from ullage.messages.requests import SamplingParams
 from ullage.messages.steps import Chunk, Seat, StepPlan
 from ullage_kernels.self_check import CheckResult, check_kernels
 
 _GRAPH_TOLERANCE = 1e-2  # in logprobs. The same kernels see the same shapes, so it is normally zero.
+_GRAPH_SEQUENCES = 3  # no graph has this size, so the batch is padded
+_GRAPH_STEPS = 3
 
 
 def check_kernels_on(blueprint: Blueprint, device: torch.device) -> list[CheckResult]:
-    return check_kernels(blueprint.kernel_type, blueprint.bounds, device)
+    hidden_size = blueprint.checkpoint.decoder.hidden_size
+    try:
+        return check_kernels(blueprint.kernel_type, blueprint.bounds, device, hidden_size=hidden_size)
+    except torch.OutOfMemoryError as error:
+        raise ShortOfMemoryError(f"{device} has no room even for the self-check. Free some.") from error
+    except Exception as error:  # the first kernel to run also finds any missing compiler or driver library
+        notes = " ".join(getattr(error, "__notes__", ()))
+        raise LoadError(
+            f"The self-check could not run on {device}. {notes} {type(error).__name__}: {error}\n"
+            "Run `ullage check` and report what it prints."
+        ) from error
 
 
 def check_graphs(runner: ModelRunner, caches: list[Tensor], capture: Capture, limits: Limits) -> CheckResult:
-    """Replay a decode step on inputs that the capture never saw, and compare it with an eager one."""
-    tokens = [token % limits.vocab_size for token in (17, 4, 29)][: limits.max_model_len - 1]
-    logprobs = []
-    for mode in (None, capture):
+    """Replay decode steps on inputs that the capture never saw, and compare them with eager ones.
+
+    The eager steps are padded alike, since cuBLAS rounds differently at another batch size. They run second,
+    or a graph that wrote no keys would find theirs. The runner is left detached.
+    """
+    block_count = caches[0].shape[1] - 1
+    plans = _decode_steps(limits, min(_GRAPH_SEQUENCES, limits.max_num_seqs, block_count))
+    logprobs: list[float] = []
+    for mode in (capture, lambda issue: issue):
         runner.attach(caches, mode)
-        seat = Seat(0, tokens, len(tokens), SamplingParams(temperature=0), 0, [])
-        for position in range(len(tokens)):
-            chunk = Chunk(0, position, 1, 1, position == len(tokens) - 1, 0, 0, 0, False)
-            runner.launch(StepPlan(seats=[seat], blocks=[(0, 0, [1])], chunks=[chunk]))
-            logprobs.append(runner.collect().rows[0].logprob)
+        for plan in plans:
+            runner.launch(plan)
+            result = runner.collect()
+            # A row that fails both ways is the fault of the weights, which requests will be told.
+            logprobs += [1.0 if at in result.faults else row.logprob for at, row in enumerate(result.rows)]
         runner.detach()
-    eager, replayed = torch.tensor(logprobs).chunk(2)
+    replayed, eager = torch.tensor(logprobs).chunk(2)
     error = float((eager - replayed).abs().max())
     return CheckResult("decode graph", error <= _GRAPH_TOLERANCE, error, _GRAPH_TOLERANCE)
 
@@ -45,3 +63,19 @@ def require_passed(results: Iterable[CheckResult]) -> None:
             f"The self-check failed on this device: {named}. Run `ullage check` and report what it prints. "
             "If only the decode graph failed, `enforce_eager` avoids it."
         )
+
+
+def _decode_steps(limits: Limits, sequence_count: int) -> list[StepPlan]:
+    """Sequences of one block each, a token at a time: scored until the last, which is sampled."""
+    length, slots = min(_GRAPH_STEPS, limits.max_model_len - 1), range(sequence_count)
+    plans = [
+        StepPlan(
+            chunks=[Chunk(slot, position, 1, 1, position == length - 1, 0, 0, 0, False) for slot in slots]
+        )
+        for position in range(length)
+    ]
+    for slot in slots:
+        tokens = [(17 + 5 * slot + 12 * position) % limits.vocab_size for position in range(length)]
+        plans[0].seats.append(Seat(slot, tokens, length, SamplingParams(temperature=0), 0, []))
+        plans[0].blocks.append((slot, 0, [1 + slot]))
+    return plans

@@ -1,5 +1,7 @@
 """Chooses the device that a rank runs on."""
 
+import os
+
 import torch
 
 from ullage.config.limits import DeviceKind, Limits
@@ -10,11 +12,22 @@ from ullage.messages.errors import LoadError
 
 _OLDEST_CAPABILITY = (8, 0)
 
+# Defaults that would have a library allocate after the seal. Each is read when the library is first used.
+_ALLOCATE_AT_START = {
+    "NCCL_RUNTIME_CONNECT": "0",  # or an algorithm gets its buffers when a message's size first selects it
+    "TORCH_CUBLAS_WORKSPACE_CACHE": "1",  # or a torch after 2.13 may allocate a workspace for each product
+}
+
 
 def choose_device(settings: Settings) -> DeviceKind:
     if settings.device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        return "cuda" if gpu_count() else "cpu"
     return settings.device
+
+
+def gpu_count() -> int:
+    """A ROCm build of torch answers to `cuda` too, but the kernels are sized for NVIDIA's cards."""
+    return torch.cuda.device_count() if torch.cuda.is_available() and not torch.version.hip else 0
 
 
 def open_device(
@@ -23,7 +36,7 @@ def open_device(
     if kind == "cpu":
         return HostMemory(root_pid, settings.memory_limit, limits.max_queued_bytes)
 
-    needed, present = first_index + settings.tensor_parallel_size, torch.cuda.device_count()
+    needed, present = first_index + settings.tensor_parallel_size, gpu_count()
     if needed > present:
         raise LoadError(
             f"tensor_parallel_size {settings.tensor_parallel_size} from GPU {first_index} needs {needed} "
@@ -38,6 +51,6 @@ def open_device(
         )
     from ullage.memory.cuda import CudaMemory  # imports Triton, which a CPU engine never needs
 
-    memory = CudaMemory(index, settings.gpu_memory_utilization, settings.memory_limit)
-    torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default stream
-    return memory
+    for name, value in _ALLOCATE_AT_START.items():
+        os.environ.setdefault(name, value)
+    return CudaMemory(index, settings.gpu_memory_utilization, settings.memory_limit)

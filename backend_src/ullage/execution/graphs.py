@@ -28,9 +28,13 @@ class DecodeGraphs:
 
 
 def capture_cuda_graph(issue: Callable[[], None]) -> Replay:
-    """Capture on the engine's own stream, so that cuBLAS keeps the one workspace that it already has."""
-    issue()  # whatever loads lazily must do so outside the capture
-    torch.cuda.synchronize()
+    """Capture on the engine's own stream, so that every graph shares the cuBLAS workspace of eager steps.
+
+    torch frees that workspace when any graph of the stream is destroyed, though the others still point at
+    it. So the graphs of one pool are dropped together, and before those of the next are captured.
+    """
+    issue()  # kernels, NCCL's communicator and the workspace come into being outside the capture
+    torch.cuda.synchronize()  # also frees the caller's staging buffer for the next size
     graph = torch.cuda.CUDAGraph()
     # NCCL's watchdog thread polls events, which the default, process-wide error mode would forbid.
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):

@@ -1,0 +1,197 @@
+"""The GPU branch of the start-up, with a simulated driver, simulated graphs and the reference kernels."""
+
+import gc
+import os
+import weakref
+
+import pytest
+import torch
+
+from tests.support.simulated_gpu import SimulatedGpu, gpu_blueprint
+from ullage.config.limits import GIB, MIB
+from ullage.execution import devices, startup
+from ullage.execution.runner import ModelRunner
+from ullage.memory.corners import corners
+from ullage.memory.device import ShortOfMemoryError
+from ullage.messages.errors import LoadError
+from ullage_kernels.reference.kernels import ReferenceKernels
+
+SETTINGS = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 24, "max_model_len": 64}
+GRAPH_BYTES = 100 * MIB
+
+
+class SimulatedGraphs:
+    """As in torch, each takes hidden memory, and dropping any frees the workspace that the rest point at."""
+
+    def __init__(self, gpu):
+        self.gpu = gpu
+        self.capture_count = self.live_count = self.workspace = 0
+
+    def __call__(self, issue):
+        workspace = self.workspace
+
+        def replay():
+            assert workspace == self.workspace, "a graph outlived its cuBLAS workspace"
+            issue()
+
+        self.capture_count += 1
+        self._count(+1)
+        weakref.finalize(replay, self._drop)
+        return replay
+
+    def _drop(self):
+        self.workspace += 1
+        self._count(-1)
+
+    def _count(self, change):
+        self.live_count += change
+        self.gpu.library_bytes += change * GRAPH_BYTES
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch, 8 * GIB)
+    gpu.graphs = SimulatedGraphs(gpu)
+    monkeypatch.setattr(startup, "capture_cuda_graph", gpu.graphs)
+    thread_count = torch.get_num_threads()
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(gc, "collect", lambda: None)  # graphs must go when they are dropped, not later
+    yield gpu
+    torch.set_num_threads(thread_count)
+
+
+@pytest.fixture
+def start(gpu, tiny_llama):
+    def start(kernel_type=ReferenceKernels, frozen_plan=None, **settings):
+        blueprint = gpu_blueprint(tiny_llama[0], kernel_type, **SETTINGS | settings)
+        return startup.start_runner(blueprint, gpu.open(), frozen_plan)
+
+    return start
+
+
+def run_corners(ready):
+    for _, plan in corners(ready.plan.limits, full_length=True):
+        ready.runner.launch(plan)
+        assert not ready.runner.collect().faults
+
+
+def test_graphs_are_measured_into_the_plan_and_serve_once_a_neighbour_has_the_rest(gpu, start):
+    ready = start()
+    (libraries,) = [line for line in ready.plan.lines if line.estimate]
+    assert gpu.graphs.live_count == 4  # for 1, 2, 4 and 6 sequences
+    assert libraries.measured_bytes >= gpu.library_bytes > 4 * GRAPH_BYTES
+    assert gpu.own_bytes <= ready.plan.measured_bytes <= ready.plan.total_bytes
+    gpu.fill_up()
+    run_corners(ready)
+
+
+def test_enforce_eager_captures_nothing(gpu, start):
+    run_corners(start(enforce_eager=True))
+    assert gpu.graphs.capture_count == 0
+
+
+def test_attaching_again_drops_the_old_graphs_before_it_captures(gpu, start):
+    ready = start()
+    ready.runner.attach(ready.runner._caches, gpu.graphs)
+    run_corners(ready)
+
+
+def test_steps_of_many_sizes_run_before_the_seal_and_a_largest_one_after_the_last_graph_is_dropped(
+    gpu, start, monkeypatch
+):
+    steps, launch = [], ModelRunner.launch
+
+    def record(runner, plan):
+        steps.append((sum(chunk.token_count for chunk in plan.chunks), gpu.graphs.workspace))
+        launch(runner, plan)
+
+    monkeypatch.setattr(ModelRunner, "launch", record)
+    ready = start()
+    sizes = {size for size, _ in steps}
+    assert all(any(size <= wanted <= 1.25 * size for size in sizes) for wanted in range(1, 25))
+    assert (ready.plan.limits.max_num_batched_tokens, gpu.graphs.workspace) in steps
+
+
+def test_a_replacement_neither_checks_nor_measures_again(gpu, start):
+    plan = start().plan
+    gpu.graphs.capture_count = 0
+    ready = start(WrongNorm, frozen_plan=plan)
+    assert ready.plan.lines == plan.lines
+    assert gpu.graphs.capture_count == 4
+
+
+def test_a_card_that_is_too_full_is_refused_before_anything_is_allocated(gpu, start):
+    gpu.neighbour_bytes = gpu.total_bytes - 600 * MIB
+    with pytest.raises(ShortOfMemoryError, match="gpu_memory_utilization"):
+        start()
+    assert gpu.allocation_count == 0
+
+
+class WrongNorm(ReferenceKernels):
+    def add_norm(self, residual, update, norm, out):
+        super().add_norm(residual, update, norm, out)
+        out *= 1.01
+
+
+class NoCompiler(ReferenceKernels):
+    def embed(self, *_):
+        raise RuntimeError("Failed to find C compiler.")
+
+
+def test_a_wrong_kernel_stops_the_load_by_name(start):
+    with pytest.raises(LoadError, match="add_norm is off by"):
+        start(WrongNorm)
+
+
+def test_a_kernel_that_cannot_run_stops_the_load_with_its_name_and_its_error(start):
+    with pytest.raises(LoadError, match=r"`embed`.*Failed to find C compiler"):
+        start(NoCompiler)
+
+
+def test_a_graph_that_replays_nothing_stops_the_load(start, monkeypatch):
+    monkeypatch.setattr(startup, "capture_cuda_graph", lambda issue: issue() or (lambda: None))
+    with pytest.raises(LoadError, match=r"decode graph is off by.*enforce_eager"):
+        start()
+
+
+def test_a_graph_that_writes_no_keys_stops_the_load(start, monkeypatch):
+    def capture(issue):
+        def replay():
+            with monkeypatch.context() as patch:
+                patch.setattr(ReferenceKernels, "rotate_and_cache", rotate_only)
+                issue()
+
+        return replay
+
+    def rotate_only(kernels, qkv, attention, batch, cache, original=ReferenceKernels.rotate_and_cache):
+        original(kernels, qkv, attention, batch, cache.clone())
+
+    monkeypatch.setattr(startup, "capture_cuda_graph", capture)
+    with pytest.raises(LoadError, match="decode graph is off by"):
+        start()
+
+
+@pytest.fixture
+def open_gpu(gpu, tiny_llama, monkeypatch):
+    """Two GPUs are present, of which the first is too old."""
+    monkeypatch.setattr(os, "environ", {"NCCL_RUNTIME_CONNECT": "1"})
+    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(7, 5), (9, 0)].__getitem__)
+
+    def open_gpu(first_index, **settings):
+        blueprint = gpu_blueprint(tiny_llama[0], ReferenceKernels, **settings)
+        return devices.open_device("cuda", blueprint.settings, blueprint.limits, first_index, 0, 0)
+
+    return open_gpu
+
+
+def test_opening_a_gpu_has_libraries_allocate_early_unless_the_operator_said_otherwise(open_gpu):
+    assert open_gpu(1, gpu_memory_utilization=0.5).budget_bytes() == 4 * GIB
+    assert os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] == os.environ["NCCL_RUNTIME_CONNECT"] == "1"
+
+
+def test_an_old_or_missing_gpu_is_refused_with_the_numbers(open_gpu):
+    with pytest.raises(LoadError, match=r"GPU 0 has compute capability 7\.5"):
+        open_gpu(0)
+    with pytest.raises(LoadError, match=r"needs 3 GPU.*sees 2"):
+        open_gpu(1, tensor_parallel_size=2)

@@ -1,0 +1,87 @@
+"""A stand-in for the CUDA driver and torch's allocator, under the real `CudaMemory`. It is only bookkeeping."""
+
+import json
+import weakref
+from types import SimpleNamespace
+
+import torch
+
+from ullage.config.limits import MIB, resolve_limits
+from ullage.config.settings import Settings
+from ullage.execution.blueprint import Blueprint
+from ullage.memory import cuda
+from ullage.models.checkpoint import open_checkpoint
+
+
+class SimulatedGpu:
+    """Its tensors live on `backing`: "cpu" to compute with them, or "meta" for sizes that would not fit."""
+
+    def __init__(self, monkeypatch, total_bytes, neighbour_bytes=0, backing="cpu"):
+        self.total_bytes = total_bytes
+        self.neighbour_bytes = neighbour_bytes
+        self.library_bytes = 0  # what torch cannot see: the context, loaded kernels, graphs
+        self.live_bytes = self.cached_bytes = self.allocation_count = 0
+        self.storages = weakref.WeakSet()  # the pinned ones too
+        driver = SimpleNamespace(
+            set_device=self._make_context,
+            Stream=object,
+            set_stream=lambda _: None,
+            synchronize=lambda _: None,
+            empty_cache=lambda: setattr(self, "cached_bytes", 0),
+            mem_get_info=lambda _: (self.free_bytes, self.total_bytes),
+            memory_reserved=lambda _: self.live_bytes + self.cached_bytes,
+            memory_stats=lambda _: {"allocation.all.allocated": self.allocation_count},
+        )
+        stand_in = SimpleNamespace(
+            cuda=driver,
+            device=lambda *_: torch.device(backing),
+            zeros=self._zeros,
+            uint8=torch.uint8,
+            OutOfMemoryError=torch.OutOfMemoryError,
+        )
+        monkeypatch.setattr(cuda, "torch", stand_in)
+
+    @property
+    def own_bytes(self):
+        return self.library_bytes + self.live_bytes + self.cached_bytes
+
+    @property
+    def free_bytes(self):
+        return self.total_bytes - self.neighbour_bytes - self.own_bytes
+
+    def open(self, utilization=0.9, limit_bytes=None):
+        return cuda.CudaMemory(0, utilization, limit_bytes)
+
+    def fill_up(self):
+        self.neighbour_bytes += self.free_bytes
+
+    def _make_context(self, _):
+        if self.free_bytes < 400 * MIB:
+            raise RuntimeError("CUDA error: out of memory")
+        self.library_bytes += 400 * MIB
+
+    def _zeros(self, byte_count, *, dtype, device="cpu", pin_memory=False):
+        if not pin_memory and byte_count > self.free_bytes:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        tensor = torch.zeros(byte_count, dtype=dtype, device=device)
+        self.storages.add(tensor.untyped_storage())
+        if not pin_memory:
+            self.allocation_count += 1
+            self.live_bytes += byte_count
+            weakref.finalize(tensor.untyped_storage(), self._cache, byte_count)
+        return tensor
+
+    def _cache(self, byte_count):
+        self.live_bytes -= byte_count
+        self.cached_bytes += byte_count
+
+
+def gpu_blueprint(folder, kernel_type, config=None, **settings):
+    """With a `config`, that is written to the folder and the weights are random."""
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+        settings["load_format"] = "dummy"
+    settings = Settings(model=str(folder), device="cuda", **settings)
+    checkpoint = open_checkpoint(settings)
+    limits = resolve_limits(settings, checkpoint, "cuda", checkpoint.decoder.vocab_size)
+    return Blueprint(settings, checkpoint, limits, "cuda", kernel_type)
