@@ -1,0 +1,164 @@
+"""`ullage check`: the start-up self-check on this machine's device, reported for a bug ticket."""
+
+import os
+import platform
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from msgspec.structs import replace
+
+from ullage.cli.flags import with_setting_flags
+from ullage.cli.problems import CommandError, exit_on_problem
+from ullage.config.checkpoint import Checkpoint, DecoderSpec
+from ullage.config.limits import resolve_limits
+from ullage.config.parsing import parse_settings
+from ullage.config.settings import Settings
+from ullage.execution.blueprint import Blueprint, kernels_for
+from ullage.execution.checks import check_graphs, check_kernels_on
+from ullage.execution.devices import choose_device, gpu_count, open_device
+from ullage.execution.graphs import capture_cuda_graph
+from ullage.memory.arena import Arena
+from ullage.memory.cgroups import Cgroups
+from ullage.memory.device import DeviceMemory
+from ullage.memory.machine import usable_core_count
+from ullage.messages.errors import LoadError
+from ullage.messages.plan import format_bytes
+from ullage.models.checkpoint import open_checkpoint
+from ullage.models.sharding import shard_of
+from ullage.models.weights import load_weights
+from ullage_kernels.self_check import CheckResult
+
+_PACKAGES = ("ullage", "torch", "triton", "numba", "numpy", "transformers")
+_GRAPH_BATCH = 4
+_SMALL_LLAMA = Checkpoint(
+    folder="",
+    weight_files=(),
+    stored_dtype="bfloat16",
+    decoder=DecoderSpec(
+        layer_count=2,
+        hidden_size=1024,
+        head_count=8,
+        kv_head_count=2,
+        head_size=128,
+        mlp_size=2816,
+        vocab_size=32000,
+        max_positions=4096,
+    ),
+    eos_token_ids=(),
+    sampling_defaults={},
+)
+
+
+@with_setting_flags
+def check(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]",
+            help="Check at this model's shapes: a name on the hub, a folder or a config.json. No weights are read.",
+            show_default=False,
+        ),
+    ] = None,
+    *,
+    overrides: dict[str, object],
+) -> None:
+    """Check each kernel against its reference on this machine, and on a GPU a graph against eager steps.
+
+    Exits 1 if any check fails.
+    """
+    with exit_on_problem():
+        settings = parse_settings({"model": model or "a small Llama", **overrides}, "The command line")
+        for label, text in _machine():
+            _say(label, text)
+        try:
+            blueprint = _blueprint(
+                settings, open_checkpoint(settings, with_weights=False) if model else _SMALL_LLAMA
+            )
+            memory = open_device(blueprint.device, settings, blueprint.limits, 0, 0, os.getpid())
+        except LoadError as error:
+            raise CommandError(str(error)) from None
+    _say("model", f"{settings.model}: {_shape(blueprint)}")
+    _say("device", str(memory.device))
+
+    failures = []
+    try:
+        for result in _results(blueprint, memory):
+            verdict = "ok" if result.passed else "FAILED"
+            _say(result.name, f"{verdict:<8}error {result.error:.2e}, at most {result.tolerance:.2e}")
+            if not result.passed:
+                failures.append(result.name)
+    except Exception as error:  # whatever it is, the report is where it belongs
+        traceback.print_exception(error.__cause__ or error, file=sys.stdout)
+        failures.append("the check itself, which raised the error above")
+    print(f"Failed: {', '.join(failures)}." if failures else "All checks passed.")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _blueprint(settings: Settings, checkpoint: Checkpoint) -> Blueprint:
+    shard_of(checkpoint.decoder, 0, settings.tensor_parallel_size)  # refuses a size that does not divide it
+    device = choose_device(settings)
+    limits = resolve_limits(settings, checkpoint, device, checkpoint.decoder.vocab_size)
+    return Blueprint(settings, checkpoint, limits, device, kernels_for(device))
+
+
+def _results(blueprint: Blueprint, memory: DeviceMemory) -> Iterator[CheckResult]:
+    yield from check_kernels_on(blueprint, memory.device)
+    if blueprint.device == "cuda" and not blueprint.settings.enforce_eager:
+        memory.release_unused()
+        yield _check_graphs_of_one_layer(blueprint, memory)
+
+
+def _check_graphs_of_one_layer(whole: Blueprint, memory: DeviceMemory) -> CheckResult:
+    """One rank and one layer of random weights, so that the check fits where the model might not."""
+    settings = replace(
+        whole.settings, tensor_parallel_size=1, max_num_seqs=_GRAPH_BATCH, max_num_batched_tokens=None
+    )
+    checkpoint = replace(whole.checkpoint, decoder=replace(whole.checkpoint.decoder, layer_count=1))
+    blueprint = _blueprint(settings, checkpoint)
+    runner = blueprint.build(Arena(blueprint.ledger, memory))
+    load_weights(runner.decoder, checkpoint)
+    caches = blueprint.pool_shape.allocate(_GRAPH_BATCH, memory)
+    return check_graphs(runner, caches, capture_cuda_graph, blueprint.limits)
+
+
+def _machine() -> Iterator[tuple[str, str]]:
+    yield "versions", ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES)
+    yield "system", f"Python {platform.python_version()} on {platform.platform()}"
+    processor = _line_of("/proc/cpuinfo", "model name") or platform.machine()
+    vectors = torch.backends.cpu.get_cpu_capability()
+    yield "CPU", f"{processor}, {vectors}, {usable_core_count(Cgroups())} usable cores"
+    driver = _line_of("/proc/driver/nvidia/version", "NVRM version") or "none"
+    yield "CUDA", f"in torch: {torch.version.cuda or 'none'}; driver: {driver}"
+    for index in range(gpu_count()):
+        card = torch.cuda.get_device_properties(index)
+        yield f"GPU {index}", f"{card.name}, sm_{card.major}{card.minor}, {format_bytes(card.total_memory)}"
+
+
+def _line_of(path: str, label: str) -> str | None:
+    with suppress(OSError):
+        for line in Path(path).read_text().splitlines():
+            if line.startswith(label):
+                return " ".join(line.partition(":")[2].split())
+    return None
+
+
+def _shape(blueprint: Blueprint) -> str:
+    bounds = blueprint.bounds
+    types = f"{bounds.weight_dtype}{' as int8' if bounds.int8_weights else ''}, KV {bounds.kv_dtype}"
+    return (
+        f"width {blueprint.checkpoint.decoder.hidden_size}, {bounds.head_count} heads and "
+        f"{bounds.kv_head_count} KV heads of {bounds.head_size}, blocks of {bounds.block_size}, "
+        f"vocabulary {bounds.vocab_size}, {types.replace('torch.', '')}"
+    )
+
+
+def _say(label: str, text: str) -> None:
+    print(f"{label:<18}{text}", flush=True)  # a kernel that kills the process must not take the report along
