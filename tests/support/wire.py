@@ -7,6 +7,7 @@ import queue
 
 import numpy as np
 import tritonclient.grpc as grpcclient
+import tritonclient.http as httpclient
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 TIMEOUT_SECONDS = 240
@@ -91,6 +92,16 @@ def stream_error(server, model="llm", **inputs):
     except InferenceServerException as error:
         return error.message()
     raise AssertionError(f"not refused: {answered}")
+
+
+def unary_error(server, **inputs):
+    """The HTTP status and the message. `/generate` will not do: Triton answers 400 to every error there."""
+    with httpclient.InferenceServerClient(server.http_url, network_timeout=TIMEOUT_SECONDS) as client:
+        try:
+            answered = client.infer("llm_unary", tensors(httpclient, inputs))
+        except InferenceServerException as error:
+            return int(error.status()), error.message()
+    raise AssertionError(f"not refused: {outputs_of(answered)}")
 
 
 def open_post(server, path, body):

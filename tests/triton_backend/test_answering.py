@@ -68,7 +68,7 @@ def run(script, output_names=("text_output",), sampling=None, use_generation_con
         use_generation_config=use_generation_config,
         given_sampling_keys=frozenset(sampling or ()),
     )
-    asyncio.run(answer(engine, call, caller))
+    asyncio.run(answer(engine, call, caller, before_final=lambda: None))
     assert stream.cancelled, "the queue slot was not given back"
     return caller, requests[0]
 

@@ -22,7 +22,7 @@ _HELP: dict[str, tuple[str | None, str]] = {
     "tensor_parallel_size": ("N", "Ranks to split the model over."),
     "cpu_threads": ("N", "Threads for each rank's CPU kernels."),
     "enforce_eager": (None, "Capture no CUDA graphs."),
-    "memory_limit": ("SIZE", "Host memory for the whole process tree, such as 3GiB."),
+    "memory_limit": ("SIZE", "The most memory to use, such as 3GiB: of the process tree, or of each GPU."),
     "gpu_memory_utilization": ("FRACTION", "The share of each GPU's memory to use."),
     "block_size": ("TOKENS", "Tokens in a KV block."),
     "num_gpu_blocks_override": ("N", "Use no more KV blocks than this, on any device."),

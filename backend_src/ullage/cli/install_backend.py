@@ -22,8 +22,8 @@ def install_backend(
     with exit_on_problem():
         if not (backend_directory / "python" / "libtriton_python.so").exists():
             raise CommandError(
-                f"{backend_directory} has no python/libtriton_python.so; name the backends folder of a Triton "
-                "that includes the Python backend."
+                f"{backend_directory} has no python/libtriton_python.so; name the backends folder of a "
+                "Triton that includes the Python backend."
             )
         if _holds_another_backend(target):
             if not replace:

@@ -38,8 +38,9 @@ class Supervisor:
             return all(is_listening(host, port) for port in (ports.grpc, ports.openai))
 
         def connected() -> bool:
+            has_engine = any(status.decoupled for status in self.statuses())
             return is_listening(host, ports.http) and (
-                not self.statuses() or _gateway_is_ready(host, ports.openai)
+                not has_engine or _gateway_is_ready(host, ports.openai)
             )
 
         return not (

@@ -104,7 +104,8 @@ def _link_wheel_backend(wheel: Path, folder: Path) -> None:
             f"nvidia-pytriton has no stub for Python {_PYTHON_VERSION}; use Python 3.11 or 3.12."
         )
     backend = wheel / "backends" / "python"
-    _link_all([stub, backend / "libtriton_python.so", backend / "triton_python_backend_utils.py"], folder)
+    _link_all([stub, backend / "triton_python_backend_utils.py"], folder)
+    shutil.copy(backend / "libtriton_python.so", folder)  # Triton refuses a link that leads out of the folder
 
 
 def _stub_interpreter_folder(scratch: Path) -> Path:

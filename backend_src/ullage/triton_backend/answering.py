@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -19,11 +20,11 @@ if TYPE_CHECKING:
 _MAX_DECODED_TOKENS_ON_LOOP = 2000
 
 
-async def answer(engine: AsyncEngine, call: Call, caller: Caller) -> None:
+async def answer(engine: AsyncEngine, call: Call, caller: Caller, before_final: Callable[[], object]) -> None:
     try:
         match call:
             case Generate():
-                await _generate(engine, call, caller)
+                await _generate(engine, call, caller, before_final)
             case Describe():
                 await caller.send({name: [description_of(engine)] for name in call.output_names}, final=True)
             case Unreadable():
@@ -32,7 +33,9 @@ async def answer(engine: AsyncEngine, call: Call, caller: Caller) -> None:
         await caller.fail(failure_of(error))
 
 
-async def _generate(engine: AsyncEngine, call: Generate, caller: Caller) -> None:
+async def _generate(
+    engine: AsyncEngine, call: Generate, caller: Caller, before_final: Callable[[], object]
+) -> None:
     stream = engine.generate(_with_model_defaults(engine, call))
 
     async def deliver(update: Update, *, first: bool) -> None:
@@ -41,7 +44,10 @@ async def _generate(engine: AsyncEngine, call: Generate, caller: Caller) -> None
             outputs_of, engine, call, update, stream.prompt_text() if needs_prompt else "", first=first
         )
         quick = decoded_token_count(call, update, first=first) <= _MAX_DECODED_TOKENS_ON_LOOP
-        await caller.send(build() if quick else await asyncio.to_thread(build), final=update.finished)
+        outputs = build() if quick else await asyncio.to_thread(build)
+        if update.finished:
+            before_final()
+        await caller.send(outputs, final=update.finished)
 
     try:
         caller.watch(stream)

@@ -67,7 +67,7 @@ class EngineService:
             return
         if isinstance(call, Unreadable):
             self._unreadable_count += 1
-        await answer(self._engine, call, caller)
+        await answer(self._engine, call, caller, before_final=self._publish)
 
     async def drain(self, timeout_seconds: float) -> None:
         if self._engine is not None:
@@ -81,9 +81,8 @@ class EngineService:
         await self._courier.run(self._metrics.close)
 
     def _record(self, summary: RequestSummary) -> None:
-        """Called before the request's last update can be read, so these errands go ahead of its FINAL."""
+        """Called before the request's last update can be read, so this errand goes ahead of its FINAL."""
         self._courier.run(partial(self._metrics.observe, summary))
-        self._publish()
 
     def _publish(self) -> asyncio.Future[bool]:
         assert self._engine is not None
