@@ -36,7 +36,7 @@ _TOWER = {
 
 
 def save_tiny_vision(folder, family="idefics3", **tower):
-    """Save a model whose tiles are 16 tokens. Return it in transformers, with its image processor and tokenizer."""
+    """Save a model whose tiles are 16 tokens, and return it with its image processor and tokenizer."""
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": _IMAGE_TOKENS})
     tokenizer.chat_template = _TEMPLATE

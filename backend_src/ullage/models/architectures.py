@@ -81,7 +81,7 @@ def _describe_composite(
     text_config = config.get("text_config")
     if not isinstance(text_config, dict) or str(text_config.get("model_type")) not in FAMILIES:
         raise ValueError(f"text_config must describe a model of one of the types {', '.join(FAMILIES)}")
-    # transformers builds the decoder from `model_type` alone, and SmolVLM's names a class that does not exist.
+    # transformers builds the decoder from `model_type` alone. SmolVLM's names a class that does not exist.
     spec, family = describe_decoder(text_config | {"architectures": None}, max_model_len)
     names = replace(spec.names, roots=place.roots, heads=place.heads, unused=spec.names.unused + place.unused)
     tied_head = bool(config.get("tie_word_embeddings", spec.tied_head))

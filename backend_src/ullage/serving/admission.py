@@ -213,7 +213,7 @@ class Admission:
 
 
 def _option_size(sampling: SamplingParams) -> int:
-    """In ids, of which each sample has its own copy. A bad word has two spellings, of at most an id a byte."""
+    """In ids, of which each sample has a copy. A bad word has two spellings, of at most an id a byte."""
     phrase_bytes = sum(len(phrase.encode()) + 1 for phrase in sampling.stop + 2 * sampling.bad_words)
     listed_count = len(sampling.allowed_token_ids or ()) + len(sampling.stop_token_ids)
     return listed_count + 3 * len(sampling.logit_bias) + phrase_bytes

@@ -50,7 +50,7 @@ def render_chat(chat: Chat, vocabulary: Vocabulary, *, with_images: bool = False
 
 
 def _shaped_message(index: int, message: dict[str, Any], with_images: bool) -> dict[str, Any]:
-    """Templates of text models expect `content` to be one string, and those of image models a list of parts."""
+    """Text models' templates expect `content` to be one string, and image models' a list of parts."""
     if not isinstance(message.get("role"), str):
         raise InvalidRequestError(f'messages[{index}] needs a "role" that is a string, such as "user".')
     content = message.get("content") or ""

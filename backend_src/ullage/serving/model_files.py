@@ -1,4 +1,4 @@
-"""All that the stub reads from a model's files, once. An engine is sent the result, and reads only weights."""
+"""All that the stub reads from a model's files. An engine is sent the result, and reads only weights."""
 
 from dataclasses import dataclass
 

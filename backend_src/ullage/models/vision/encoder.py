@@ -100,7 +100,7 @@ class VisionEncoder:
         )
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """From uint8 `[patches, channel * row * column]` to a `[tokens, output]` view that the next call reuses."""
+        """From uint8 `[patches, channel * row * column]` to `[tokens, output]`, until the next call."""
         kernels, residual, hidden = self.kernels, self._residual, self._hidden
         first_patch = len(self.class_embedding)
         self._patches.copy_(self._exact_patches.copy_(pixels).mul_(self.pixel_scales).add_(self.pixel_shifts))
