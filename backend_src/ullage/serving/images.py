@@ -49,7 +49,7 @@ class ImageReader:
             _, layout = self._split(Image.new("RGB", (8, 8)))
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise LoadError(
-                f"The image processor in {folder} cannot be used: {error} Check its settings file."
+                f"The image processor in {folder} is unusable: {error} Check its file."
             ) from error
         if spec.placeholder_id not in layout:
             raise LoadError(
