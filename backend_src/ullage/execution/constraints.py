@@ -17,7 +17,10 @@ class TokenConstraint:
 
     def __init__(self, grammars: Grammars, vocab_size: int, request: SequenceRequest) -> None:
         self._matcher = grammars.matcher(request.grammar) if request.grammar else None
-        self._bad_sequences = [(list(sequence[:-1]), sequence[-1]) for sequence in request.bad_sequences]
+        # A tokenizer can spell a word with ids that the model lacks, and so could never write.
+        self._bad_sequences = [
+            (list(words[:-1]), words[-1]) for words in request.bad_sequences if words[-1] < vocab_size
+        ]
         self._prompt_length = self._consumed_count = len(request.prompt)
         allowed = np.zeros(-(-vocab_size // 32) * 32, dtype=bool)
         allowed[list(request.sampling.allowed_token_ids or ()) or slice(vocab_size)] = True

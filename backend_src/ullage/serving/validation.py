@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
+from msgspec import ValidationError, convert
+from msgspec.structs import asdict
+
 from ullage.config.limits import MAX_LOGIT_BIASES, MAX_SAMPLES, MAX_STOP_IDS, Limits
 from ullage.messages.errors import InvalidRequestError
 from ullage.messages.requests import SamplingParams
@@ -9,10 +12,12 @@ from ullage.messages.requests import SamplingParams
 MAX_STOP_STRINGS = 32
 MAX_BAD_WORDS = 128
 MAX_PHRASE_CHARACTERS = 256
+MAX_GRAMMAR_CHARACTERS = 65_536
 _LARGEST_COUNT = 2**31 - 1
 
 
 def check_sampling(sampling: SamplingParams, limits: Limits) -> None:
+    _check_types(sampling)
     check_range("n", sampling.n, 1, MAX_SAMPLES)
     check_range("temperature", sampling.temperature, 0, 100)
     check_range("top_p", sampling.top_p, 0, 1)
@@ -40,6 +45,10 @@ def check_sampling(sampling: SamplingParams, limits: Limits) -> None:
     if sampling.allowed_token_ids is not None:
         check_range("the length of allowed_token_ids", len(sampling.allowed_token_ids), 1, limits.vocab_size)
         check_ids("allowed_token_ids", sampling.allowed_token_ids, limits, limits.vocab_size)
+    if structure := sampling.structured_outputs:
+        field = f"structured_outputs.{structure.kind}"
+        check_range(f"the length of {field}", len(structure.source), 1, MAX_GRAMMAR_CHARACTERS)
+        check_unicode(field, [structure.source])
 
 
 def check_range(field: str, value: float | None, low: float, high: float, source: str = "") -> None:
@@ -52,6 +61,8 @@ def check_range(field: str, value: float | None, low: float, high: float, source
 
 def check_ids(field: str, ids: Collection[int], limits: Limits, most: int) -> None:
     check_range(f"the length of {field}", len(ids), 0, most)
+    if not set(map(type, ids)) <= {int}:
+        raise InvalidRequestError(f"{field} holds an id that is not a plain integer.")
     for token in (min(ids), max(ids)) if ids else ():
         check_range(f"an id in {field}", token, 0, limits.vocab_size - 1, "the last id in the vocabulary")
 
@@ -65,6 +76,14 @@ def check_unicode(field: str, texts: Iterable[str]) -> None:
         raise InvalidRequestError(
             f"{field} holds a lone surrogate at character {error.start}. Send valid Unicode."
         ) from None
+
+
+def _check_types(sampling: SamplingParams) -> None:
+    """A Python caller's `stop="x"` or `top_k=1.5` would otherwise be found by the engine, fatally."""
+    try:
+        convert(asdict(sampling), SamplingParams)
+    except (ValidationError, OverflowError) as error:
+        raise InvalidRequestError(f"A sampling value has the wrong type: {error!s:.200}.") from None
 
 
 def _check_phrases(field: str, phrases: tuple[str, ...], most: int) -> None:
