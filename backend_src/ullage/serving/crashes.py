@@ -1,7 +1,8 @@
 """Who is to blame for a crash, and how many restarts are too many.
 
-A crash strikes every request that may have been running. A request's next token clears its strikes. With
-two it is a suspect, and runs alone; if it crashes alone, it is the culprit, and its restarts are forgiven.
+A crash strikes every request that may have been running. A new token from each of its samples clears its
+strikes. With two it is a suspect, and runs alone; if it crashes alone, it is the culprit, and its restarts
+are forgiven.
 """
 
 from collections.abc import Callable, Iterable

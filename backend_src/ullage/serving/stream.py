@@ -6,7 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 from ullage.messages.errors import RequestCancelledError, RequestError, RequestTimeoutError
 from ullage.messages.requests import Request, Update
@@ -18,6 +19,8 @@ from ullage.serving.supervisor import Supervisor
 from ullage.serving.vocabulary import Vocabulary
 
 logger = logging.getLogger("ullage")
+
+_LARGEST_QUICK_REQUEST_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,15 @@ class FrontDesk:
     supervisor: Supervisor
     refusals: Counter[str]
     on_finished: Callable[[RequestSummary], None] | None
+    slow_lane: asyncio.Lock = field(default_factory=asyncio.Lock)  # keeps a thread free for quick requests
 
 
 class Stream:
     """Updates until one is `finished`, or a `RequestError`. Read it to the end or cancel it."""
 
     def __init__(self, request: Request, timeout_seconds: float | None, desk: FrontDesk) -> None:
-        desk.quota.hold(self, desk.admission.screen(request))
+        byte_count = desk.admission.screen(request)
+        desk.quota.hold(self, byte_count)
         loop = asyncio.get_running_loop()
         self._desk = desk
         self._entry: Entry | None = None
@@ -49,7 +54,8 @@ class Stream:
         self._timer = (
             loop.call_later(timeout_seconds, self._time_out, timeout_seconds) if timeout_seconds else None
         )
-        self._admitting = loop.create_task(self._admit(request))
+        slow = byte_count > _LARGEST_QUICK_REQUEST_BYTES or request.sampling.structured_outputs is not None
+        self._admitting = loop.create_task(self._admit(request, slow))
 
     @property
     def running(self) -> bool:
@@ -87,10 +93,12 @@ class Stream:
         self._release()
         self._changed.set()
 
-    async def _admit(self, request: Request) -> None:
+    async def _admit(self, request: Request, slow: bool) -> None:
         desk = self._desk
         try:
-            admitted = await asyncio.wrap_future(desk.admission_threads.submit(desk.admission.admit, request))
+            async with desk.slow_lane if slow else nullcontext():
+                work = desk.admission_threads.submit(desk.admission.admit, request)
+                admitted = await asyncio.wrap_future(work)
             desk.quota.hold(self, admitted.held_bytes)
             self._entry = Entry(admitted, desk.vocabulary, self._on_change)
             desk.supervisor.submit(self._entry)
@@ -132,15 +140,19 @@ class Stream:
             self._started_at = self._started_at or time.monotonic()
             self._first_token_at = time.monotonic() if entry.readable else 0.0
         if entry.ended and self._desk.on_finished:
-            self._desk.on_finished(
-                RequestSummary(
-                    prompt_token_count=len(entry.admitted.prompt),
-                    generated_token_counts=[len(sample.tokens) for sample in entry.samples],
-                    queue_seconds=self._started_at - self._arrived_at,
-                    first_token_seconds=self._first_token_at - self._arrived_at,
-                    total_seconds=time.monotonic() - self._arrived_at,
-                )
-            )
+            try:
+                self._desk.on_finished(self._summary(entry))
+            except Exception:  # this runs in the middle of a step's report, whose other tokens must arrive
+                logger.exception("on_finished failed")
+
+    def _summary(self, entry: Entry) -> RequestSummary:
+        return RequestSummary(
+            prompt_token_count=len(entry.admitted.prompt),
+            generated_token_counts=[len(sample.tokens) for sample in entry.samples],
+            queue_seconds=self._started_at - self._arrived_at,
+            first_token_seconds=self._first_token_at - self._arrived_at,
+            total_seconds=time.monotonic() - self._arrived_at,
+        )
 
     def _time_out(self, seconds: float) -> None:
         if not (self._entry and self._entry.ended):

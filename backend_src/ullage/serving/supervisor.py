@@ -84,7 +84,7 @@ class Supervisor:
         self._dispatch = Dispatch(engine.send)
         self._isolated: Entry | None = None
         self._state = _State.SERVING
-        self._deadline = inf  # for the next step or start; when resting, the end of the rest
+        self._deadline = inf  # for the next report, if one is owed, or start; or the end of a rest
         self._down_since = 0.0
         self._trouble = ""
         self._short_of_memory = False
@@ -146,7 +146,7 @@ class Supervisor:
         """Call a few times a second."""
         overdue = self._clock() >= self._deadline
         if self._state is _State.SERVING:
-            if overdue and self._dispatch:
+            if overdue:
                 self._kill(f"no step completed in {self._deadlines.step_seconds:g} s", dump_stacks=True)
             return
         if self._state is _State.STARTING and overdue:
@@ -163,12 +163,11 @@ class Supervisor:
             self._engine = self._launch()
 
     def _take_step(self, report: StepReport) -> None:
-        self._deadline = self._clock() + self._deadlines.step_seconds
         self.totals.preemptions += report.occupancy.preemption_count - self.occupancy.preemption_count
         self.occupancy = report.occupancy
         for delta in report.deltas:
-            if (found := self._dispatch.sample_of(delta.sequence_id)) is None:
-                continue  # withdrawn while the step ran
+            if (found := self._dispatch.match(delta)) is None:
+                continue
             entry, index = found
             sample = entry.samples[index]
             if not entry.started:
@@ -181,10 +180,11 @@ class Supervisor:
                 self._dispatch.retire(delta.sequence_id, abort=not delta.ending)
             if entry.ended:
                 self._close(entry)
-            elif delta.tokens:
+            elif self._dispatch.has_advanced(entry):
                 self._crashes.clear(entry)
                 if entry is self._isolated:
                     self._choose_work()
+        self._deadline = self._clock() + self._deadlines.step_seconds if self._dispatch else inf
 
     def _close(self, entry: Entry) -> None:
         self._open.pop(entry, None)
@@ -205,8 +205,8 @@ class Supervisor:
                 self._give(entry)
 
     def _give(self, entry: Entry) -> None:
-        if not self._dispatch:
-            self._deadline = self._clock() + self._deadlines.step_seconds
+        # Only a report lifts a deadline, and even an abort gets one. So clients who give up hide no hang.
+        self._deadline = min(self._deadline, self._clock() + self._deadlines.step_seconds)
         self._dispatch.submit(entry)
 
     def _kill(self, why: str, *, dump_stacks: bool) -> None:
@@ -221,13 +221,12 @@ class Supervisor:
     def _bury(self, reason: str) -> None:
         self._go_down(f"{self._trouble}; {reason}" if self._state is _State.DYING else reason)
         logger.error("The engine stopped: %s. Open requests: %d.", self._trouble, len(self._open))
-        present, self._dispatch = self._dispatch.entries(), Dispatch(self._engine.send)
+        present, alone = self._dispatch.entries(), self._dispatch.runs_one_request
+        self._dispatch = Dispatch(self._engine.send)
         self._state, self._deadline, self.occupancy = _State.RESTING, self._clock(), Occupancy()
         if self._short_of_memory:
             self._short_of_memory, self._deadline = False, self._clock() + _MEMORY_RETRY_SECONDS
-        elif culprit := self._crashes.record(
-            present[: self.plan.limits.max_num_seqs], alone=len(present) == 1
-        ):
+        elif culprit := self._crashes.record(present[: self.plan.limits.max_num_seqs], alone=alone):
             message = f"This request crashed the engine even when alone ({self._trouble}). Change it."
             self.end(culprit, EngineCrashError(message))
         self.tick()
@@ -238,4 +237,5 @@ class Supervisor:
             self._clock() - self._down_since, ready.plan.block_count, len(self._open),
         )  # fmt: skip
         self.plan, self._state, self._dispatch = ready.plan, _State.SERVING, Dispatch(self._engine.send)
+        self._deadline = inf
         self._choose_work()
