@@ -6,7 +6,8 @@ from math import ceil
 from pathlib import Path
 
 _V1_UNLIMITED = 1 << 62
-_UNRECLAIMABLE = ("anon", "shmem", "total_rss", "total_shmem")
+_V1_UNRECLAIMABLE = ("total_rss", "total_shmem")
+_V2_UNRECLAIMABLE = ("anon", "shmem")
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,8 @@ class Cgroups:
             if limit and limit[0] != "max" and int(limit[0]) < _V1_UNLIMITED:
                 words = _words(folder / "memory.stat")
                 counters = dict(zip(words[::2], words[1::2], strict=True))
-                caps.append(
-                    MemoryCap(int(limit[0]), sum(int(counters.get(key, 0)) for key in _UNRECLAIMABLE))
-                )
+                keys = _V1_UNRECLAIMABLE if "total_rss" in counters else _V2_UNRECLAIMABLE
+                caps.append(MemoryCap(int(limit[0]), sum(int(counters.get(key, 0)) for key in keys)))
         return caps
 
     def core_quota(self) -> int | None:
