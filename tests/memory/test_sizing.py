@@ -1,0 +1,92 @@
+"""From a budget to a pool, on a deployment with 1 GiB of buffers and blocks of 1 MiB."""
+
+import pytest
+from msgspec.structs import replace
+
+from ullage.config.limits import GIB, MIB, Limits
+from ullage.config.settings import Settings
+from ullage.memory.device import ShortOfMemoryError
+from ullage.memory.sizing import Sizing
+from ullage.messages.errors import LoadError
+from ullage.messages.plan import PlanLine
+
+BUFFERS = [PlanLine("weights", "mlp", 1000 * MIB), PlanLine("staging", "step inputs", 24 * MIB)]
+
+
+def sizing(device="cpu", context=512, **settings):
+    limits = Limits(
+        max_model_len=context,
+        max_num_seqs=256,
+        max_num_batched_tokens=256,
+        block_size=16,
+        vocab_size=100,
+        max_logprobs=20,
+        max_queued_requests=8,
+        max_queued_bytes=128 * MIB,
+    )
+    return Sizing(Settings(model="m", **settings), device, limits, BUFFERS, MIB)
+
+
+def budget_for(block_count):
+    """Just enough for that many blocks and the spare one."""
+    roomy = sizing().plan(100 * GIB, capped=True)
+    return sum(line.charged_bytes for line in roomy.lines if line.section != "kv") + (block_count + 1) * MIB
+
+
+def test_the_pool_gets_the_remainder_and_the_lines_add_up():
+    for spare_bytes in (0, MIB - 1):
+        plan = sizing().plan(budget_for(100) + spare_bytes, capped=True)
+        assert (plan.block_count, plan.kv_token_count, plan.full_length_request_count) == (100, 1600, 3)
+        assert plan.total_bytes == sum(line.charged_bytes for line in plan.lines) == budget_for(100)
+
+
+def test_what_the_profiler_measured_replaces_the_estimate():
+    lean, heavy = (sizing().plan(4 * GIB, capped=True, runtime_bytes=count * MIB) for count in (100, 350))
+    assert lean.block_count - heavy.block_count == 250
+
+
+def test_no_pool_is_larger_than_every_slot_could_fill_and_an_override_only_lowers_it():
+    assert sizing().plan(100 * GIB, capped=True).block_count == 256 * 32
+    assert sizing(num_gpu_blocks_override=40).plan(budget_for(100), capped=True).block_count == 40
+    assert sizing(num_gpu_blocks_override=400).plan(budget_for(100), capped=True).block_count == 100
+
+
+def test_with_no_limit_the_pool_is_2_gib_or_one_longest_request():
+    assert sizing().plan(100 * GIB, capped=False).block_count == 2048
+    assert sizing(context=65_536).plan(100 * GIB, capped=False).block_count == 4096
+
+
+def test_cpu_ranks_share_one_budget_and_gpu_ranks_each_have_their_own():
+    on_cpu = sizing(tensor_parallel_size=2).plan(6 * GIB, capped=True, runtime_bytes=0)
+    on_gpu = sizing("cuda", tensor_parallel_size=2).plan(6 * GIB, capped=True, runtime_bytes=0)
+    for plan, copies, buffer_bytes in ((on_cpu, 2, GIB), (on_gpu, 1, 1000 * MIB)):
+        overhead_bytes = sum(line.charged_bytes for line in plan.lines if line.section == "overhead")
+        assert copies * (buffer_bytes + (plan.block_count + 1) * MIB) + overhead_bytes == 6 * GIB
+
+
+def test_an_unset_context_is_lowered_to_what_fits():
+    assert sizing().plan(budget_for(32), capped=True).limits.max_model_len == 512
+    assert sizing().plan(budget_for(31), capped=True).limits.max_model_len == 496
+    with pytest.raises(ShortOfMemoryError, match="Use a smaller model"):
+        sizing().plan(budget_for(0), capped=True)
+
+
+def test_a_set_context_that_does_not_fit_is_refused_with_the_sum_and_the_setting():
+    sum_shown = r"needs 32 blocks: 33\.0 MiB \+ 1\.00 GiB of weights and buffers \+ .* = .* budget is"
+    with pytest.raises(ShortOfMemoryError, match=sum_shown + ".*Lower max_model_len to 496.*memory_limit"):
+        sizing(max_model_len=512).plan(budget_for(31), capped=True)
+
+
+def test_8_blocks_of_16_tokens_are_refused_for_a_context_of_512():
+    with pytest.raises(LoadError, match=r"needs 32 blocks.*8 × 16 = 128 tokens") as refusal:
+        sizing(max_model_len=512, num_gpu_blocks_override=8).plan(100 * GIB, capped=True)
+    assert not isinstance(refusal.value, ShortOfMemoryError)
+
+
+def test_a_replacement_may_shrink_the_pool_but_never_grows_it_or_lowers_the_context():
+    frozen = sizing().plan(budget_for(100), capped=True)
+    assert sizing().replan(frozen, 100 * GIB) == replace(frozen, budget_bytes=100 * GIB)
+    shrunken = sizing().replan(frozen, budget_for(32))
+    assert (shrunken.block_count, shrunken.limits) == (32, frozen.limits)
+    with pytest.raises(ShortOfMemoryError):
+        sizing().replan(frozen, budget_for(31))

@@ -1,0 +1,238 @@
+"""The supervisor's policy, one rule at a time, with a fake clock and engines that only take notes."""
+
+import pytest
+
+from tests.simulation import toy
+from ullage.config.limits import MIB, Limits
+from ullage.messages.engine import Delta, Exited, LoadFailed, Occupancy, Ready, StepReport, Submit
+from ullage.messages.errors import EngineCrashError, NumericError, RequestCancelledError, UnavailableError
+from ullage.messages.plan import MemoryPlan
+from ullage.messages.requests import Request, SamplingParams
+from ullage.serving.admission import Admission
+from ullage.serving.crashes import BAN_SECONDS, RESTART_LIMIT, RESTART_WINDOW_SECONDS
+from ullage.serving.journal import Entry
+from ullage.serving.supervisor import Deadlines, Supervisor
+
+LIMITS = Limits(
+    max_model_len=64,
+    max_num_seqs=4,
+    max_num_batched_tokens=16,
+    block_size=16,
+    vocab_size=toy.VOCAB_SIZE,
+    max_logprobs=2,
+    max_queued_requests=8,
+    max_queued_bytes=MIB,
+)
+READY = Ready(
+    MemoryPlan(
+        device="cpu", rank_count=1, limits=LIMITS, budget_bytes=0, lines=(), block_count=4, total_bytes=0
+    ),
+    0.1,
+)
+STEP_SECONDS, RESTART_SECONDS = 30, 120
+
+
+class NoteTaker:
+    def __init__(self):
+        self.sequences = {}
+        self.killed = self.dumped_stacks = False
+
+    def send(self, command):
+        if isinstance(command, Submit):
+            self.sequences |= {sequence.id: sequence for sequence in command.sequences}
+        else:
+            self.sequences = {key: s for key, s in self.sequences.items() if key not in command.sequence_ids}
+
+    def kill(self, *, dump_stacks):
+        self.killed, self.dumped_stacks = True, dump_stacks
+
+
+class Scene:
+    """A request is named by the one token of its prompt."""
+
+    def __init__(self):
+        self.now, self.engines = 0.0, [NoteTaker()]
+        deadlines = Deadlines(STEP_SECONDS, RESTART_SECONDS)
+        self.supervisor = Supervisor(READY, self.engine, self._launch, deadlines, lambda: self.now)
+
+    @property
+    def engine(self):
+        return self.engines[-1]
+
+    @property
+    def running(self):
+        return [sequence.prompt[0] for sequence in self.engine.sequences.values()]
+
+    def submit(self, name, **sampling):
+        vocabulary, grammars = toy.text_tools()
+        admitted = Admission(LIMITS, vocabulary, grammars).admit(Request((name,), SamplingParams(**sampling)))
+        self.supervisor.submit(entry := Entry(admitted, vocabulary, lambda: None))
+        return entry
+
+    def emit(self, name, ending=None):
+        """One token for the request's first sample."""
+        key = next(key for key, sequence in self.engine.sequences.items() if sequence.prompt == [name])
+        self.supervisor.handle(StepReport([Delta(key, [toy.score(0, 7, 0)], [], 0, ending)], Occupancy()))
+
+    def crash(self, times=1):
+        for _ in range(times):
+            self.supervisor.handle(Exited("it broke"))
+            self.supervisor.handle(READY)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.supervisor.tick()
+
+    def _launch(self):
+        self.engines.append(NoteTaker())
+        return self.engine
+
+
+@pytest.fixture
+def scene():
+    return Scene()
+
+
+def test_a_replay_carries_the_output_and_the_seed_given_at_admission(scene):
+    scene.submit(1)
+    (first,) = scene.engine.sequences.values()
+    scene.emit(1)
+    scene.crash()
+    (replayed,) = scene.engine.sequences.values()
+    assert (replayed.output, replayed.seed) == ([7], first.seed)
+    assert (scene.supervisor.totals.restarts, scene.supervisor.totals.replays) == (1, 1)
+
+
+def test_a_request_is_blamed_only_after_it_crashes_alone(scene):
+    innocent, poison = scene.submit(1), scene.submit(2)
+    scene.crash(times=2)
+    late = scene.submit(3)
+    assert scene.running == [1]
+    scene.emit(1)
+    assert scene.running == [2]
+    scene.crash()  # the first request may have been running still
+    assert scene.running == [2] and not poison.ended
+    scene.crash()
+    assert isinstance(poison.error, EngineCrashError) and "it broke" in str(poison.error)
+    assert scene.running == [1, 3] and not innocent.ended and not late.ended
+
+
+def test_a_suspect_is_not_blamed_for_the_hang_of_one_that_was_cancelled(scene):
+    poison, innocent = scene.submit(1), scene.submit(2)
+    scene.crash(times=2)
+    scene.supervisor.end(poison, RequestCancelledError())
+    scene.wait(STEP_SECONDS)
+    scene.crash()
+    assert scene.running == [2] and not innocent.ended
+
+
+def test_progress_between_crashes_clears_suspicion(scene):
+    entry = scene.submit(1)
+    for _ in range(RESTART_LIMIT):
+        scene.crash()
+        scene.emit(1)
+    assert not entry.ended
+
+
+def test_one_samples_progress_does_not_hide_anothers_crashes(scene):
+    entry = scene.submit(1, n=2)
+    for _ in range(2):
+        scene.emit(1)
+        scene.crash()
+    assert isinstance(entry.error, EngineCrashError)
+
+
+def test_an_identical_request_is_refused_for_a_time(scene):
+    scene.submit(1)
+    scene.crash(times=2)
+    with pytest.raises(EngineCrashError, match="refused for 600 s"):
+        scene.submit(1)
+    scene.submit(1, max_tokens=3)
+    scene.now += BAN_SECONDS
+    scene.submit(1)
+
+
+def test_restarts_pinned_on_requests_do_not_count_toward_the_limit(scene):
+    for name in range(1, RESTART_LIMIT + 3):
+        entry = scene.submit(name)
+        scene.crash(times=2)
+        assert isinstance(entry.error, EngineCrashError)
+    assert scene.supervisor.health().ready
+
+
+def test_past_the_restart_limit_requests_fail_quickly_until_the_window_has_passed(scene):
+    scene.crash(times=RESTART_LIMIT)
+    entry = scene.submit(1)
+    scene.supervisor.handle(Exited("it broke"))
+    health = scene.supervisor.health()
+    assert (health.live, health.ready) == (False, False) and "it broke" in health.reason
+    assert isinstance(entry.error, UnavailableError)
+    with pytest.raises(UnavailableError):
+        scene.submit(2)
+    scene.wait(RESTART_WINDOW_SECONDS - 1)
+    assert len(scene.engines) == 1 + RESTART_LIMIT
+    scene.wait(1)
+    scene.supervisor.handle(READY)
+    scene.submit(2)
+    assert scene.running == [2]
+
+
+def test_new_requests_wait_through_a_restart(scene):
+    scene.supervisor.handle(Exited("it broke"))
+    health = scene.supervisor.health()
+    scene.submit(1)
+    assert (health.live, health.ready, scene.running) == (True, False, [])
+    scene.supervisor.handle(READY)
+    assert scene.running == [1]
+
+
+def test_the_step_deadline_runs_only_while_there_is_work_and_from_the_last_step(scene):
+    scene.submit(1)
+    scene.emit(1, "length")
+    scene.wait(100 * STEP_SECONDS)
+    scene.submit(2)
+    scene.wait(STEP_SECONDS - 1)
+    scene.emit(2)
+    scene.wait(STEP_SECONDS - 1)
+    assert not scene.engine.killed
+    scene.wait(1)
+    assert scene.engine.dumped_stacks and "no step completed in 30 s" in scene.supervisor.health().reason
+
+
+def test_clients_that_give_up_before_the_deadline_do_not_hide_a_hang(scene):
+    for _ in range(3):
+        entry = scene.submit(1)
+        scene.wait(STEP_SECONDS / 3)
+        scene.supervisor.end(entry, RequestCancelledError())
+    assert scene.engine.killed
+
+
+def test_a_replacement_has_a_deadline_and_so_do_those_who_wait_for_it(scene):
+    entry = scene.submit(1)
+    scene.supervisor.handle(Exited("it broke"))
+    scene.wait(RESTART_SECONDS - 1)
+    assert not scene.engine.killed and not entry.ended
+    scene.wait(2)
+    assert scene.engine.dumped_stacks and isinstance(entry.error, UnavailableError)
+
+
+def test_a_replacement_that_is_short_of_memory_keeps_trying_slowly(scene):
+    scene.supervisor.handle(Exited("it broke"))
+    for attempt in range(3 * RESTART_LIMIT):
+        scene.supervisor.handle(LoadFailed("a neighbour took it", short_of_memory=True))
+        scene.supervisor.handle(Exited("it was killed"))
+        scene.wait(4)
+        assert len(scene.engines) == 2 + attempt
+        scene.wait(1)
+    health = scene.supervisor.health()
+    assert (health.live, health.ready) == (True, False) and "a neighbour took it" in health.reason
+    scene.supervisor.handle(READY)
+    assert scene.supervisor.health().ready
+
+
+def test_a_fault_in_one_sample_fails_its_request_and_stops_the_other_samples(scene):
+    entry, other = scene.submit(1, n=3), scene.submit(2)
+    scene.supervisor.handle(StepReport([Delta(1, [], [], 0, "not_finite")], Occupancy()))
+    del scene.engine.sequences[1]
+    assert isinstance(entry.error, NumericError) and "float16 overflow" in str(entry.error)
+    assert scene.running == [2] and not other.ended

@@ -1,0 +1,96 @@
+import logging
+
+import pytest
+from msgspec.structs import replace
+
+from tests.simulation.world import World, simulate
+from ullage.scheduling.block_pool import BlockPool
+from ullage.scheduling.scheduler import Scheduler
+from ullage.scheduling.sequence import Sequence
+from ullage.serving.dispatch import Dispatch
+from ullage.serving.journal import Entry
+from ullage.serving.supervisor import Supervisor
+
+SEEDS = range(400)
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "ullage")
+
+
+def test_every_request_ends_once_with_its_undisturbed_output():
+    seen = simulate(SEEDS)
+    endings = ["answer", "cancelled", "overloaded", "unavailable", "numeric_error", "engine_crash"]
+    starts = [f"start: {way}" for way in ("ready", "crash", "hang", "bad checkpoint", "short of memory")]
+    work = ["preemption", "replay", "hit", "right draft", "wrong draft", "overlapped step"]
+    assert [event for event in endings + starts + work if seen[event] < 20] == []
+
+
+def test_a_seed_replays_exactly():
+    def history(seed):
+        world = World(seed)
+        return world.run(), world.deaths, world.now, world.random.random()
+
+    assert [history(seed) for seed in range(10)] == [history(seed) for seed in range(10)]
+
+
+def freed_twice(vacate, scheduler, sequence):
+    scheduler._pool.release([block for block in sequence.blocks if scheduler._pool.holder_count(block) > 1])
+    vacate(scheduler, sequence)
+
+
+def last_token_repeated(sequence_request, entry, index, sequence_id):
+    request = sequence_request(entry, index, sequence_id)
+    return replace(request, output=request.output[:-1])
+
+
+def one_block_kept(release, pool, blocks):
+    release(pool, blocks[:-1])
+
+
+def cached_though_evicted(allocate, pool, count):
+    pool._key_of.clear()
+    return allocate(pool, count)
+
+
+def freed_under_a_step_in_flight(end, scheduler, sequence):
+    end(scheduler, sequence)
+    if sequence.steps_in_flight:
+        scheduler._free_slots.append(sequence.slot)
+
+
+def deadline_reset_by_each_arrival(give, supervisor, entry):
+    supervisor._deadline = float("inf")
+    give(supervisor, entry)
+
+
+def blamed_for_a_withdrawn_request(abort, dispatch, sequence_ids):
+    abort(dispatch, sequence_ids)
+    dispatch._may_run_withdrawn = False
+
+
+def keyed_on_one_block(block_keys, sequence, block_count, block_size):
+    return [bytes(sequence.tokens[index * block_size :][:block_size]) for index in range(block_count)]
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug", "symptom"),
+    [
+        (Scheduler, "_vacate", freed_twice, "not conserved"),
+        (Entry, "sequence_request", last_token_repeated, "differ from an undisturbed run"),
+        (BlockPool, "release", one_block_kept, "not conserved"),
+        (BlockPool, "allocate", cached_though_evicted, "differ|wrong context|no reason"),
+        (Sequence, "block_keys", keyed_on_one_block, "differ|wrong context"),
+        (Scheduler, "_end", freed_under_a_step_in_flight, "slots are not conserved"),
+        (Supervisor, "_give", deadline_reset_by_each_arrival, "hang went unnoticed"),
+        (Dispatch, "_abort", blamed_for_a_withdrawn_request, "'engine_crash' for no reason"),
+    ],
+    ids=lambda value: getattr(value, "__name__", "") if callable(value) else "",
+)
+def test_a_planted_bug_is_caught(monkeypatch, owner, method, bug, symptom):
+    original = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: bug(original, *arguments))
+    with pytest.raises(AssertionError, match=symptom) as caught:
+        simulate(SEEDS)
+    assert "Replay it with" in caught.value.__notes__[0]

@@ -1,0 +1,100 @@
+"""A toy model whose every output depends on its whole context, and the replies that it should give."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from types import SimpleNamespace
+
+from tokenizers import Tokenizer, decoders, models
+
+from ullage.execution.grammars import Grammars
+from ullage.messages.requests import StructuredOutput, TokenScore
+from ullage.serving.vocabulary import Vocabulary
+
+EOS = 0
+SPELLINGS = ["</s>", *"abcdefghijklmnopqrstuvw"]
+VOCAB_SIZE = len(SPELLINGS)
+PAIRS = StructuredOutput("regex", "(a[bc])+")
+
+
+@cache
+def text_tools():
+    tokenizer = Tokenizer(models.BPE({spelling: index for index, spelling in enumerate(SPELLINGS)}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>"])
+    vocabulary = Vocabulary(SimpleNamespace(backend_tokenizer=tokenizer, eos_token_id=EOS), VOCAB_SIZE, ())
+    return vocabulary, Grammars(SimpleNamespace(tokenizer_json=vocabulary.json, eos_token_ids=(EOS,)))
+
+
+def next_cell(cells, token):
+    """What the KV cache holds for `token`, given what it holds for all the earlier ones."""
+    return hash((*cells, token))
+
+
+def choose(cell, token, seed, is_open):
+    """Mostly go round a short cycle, so that drafts are often right. None if no token is open."""
+    draw = hash((cell, seed)) >> 8
+    first = 1 + token % 4 if draw % 4 else draw // 4
+    candidates = ((first + offset) % VOCAB_SIZE for offset in range(VOCAB_SIZE))
+    return next(filter(is_open, candidates), None)
+
+
+def score(cell, token, top_count):
+    logprob = -(cell % 100_003) / 1000
+    return TokenScore(token, logprob, 1, tuple(range(top_count)), (logprob,) * top_count)
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    scores: list = field(default_factory=list)
+    finish_reason: str | None = None  # None if it reaches a point where no token is allowed
+    cells: list = field(default_factory=list)  # the one behind each token
+
+
+def prompt_scores(prompt, top_count):
+    cells = _cells_of(prompt)
+    return [score(cell, token, top_count) for cell, token in zip(cells, prompt[1:], strict=False)]
+
+
+def undisturbed_reply(prompt, sampling, seed, max_model_len):
+    """Decodes one sample with no pages, chunks, cache or drafts, and searches its whole text for stops."""
+    stop_ids = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else [EOS])}
+    cells, output, reply = _cells_of(prompt), [], Reply()
+
+    def is_open(token):
+        spelt = "".join(SPELLINGS[each] for each in (*output, token))
+        pairs = {2, 3} if len(output) % 2 else {1, EOS} if output else {1}
+        return not (
+            (token in stop_ids and len(output) < sampling.min_tokens)
+            or (sampling.allowed_token_ids and token not in sampling.allowed_token_ids)
+            or (sampling.structured_outputs and token not in pairs)
+            or spelt.endswith(sampling.bad_words)
+        )
+
+    while not reply.finish_reason:
+        token = choose(cells[-1], (output or prompt)[-1], seed if sampling.temperature else 0, is_open)
+        if token is None:
+            break
+        output.append(token)
+        reply.cells.append(cells[-1])
+        reply.scores.append(score(cells[-1], token, sampling.logprobs or 0))
+        cells.append(next_cell(cells, token))
+        if token in stop_ids:
+            reply.finish_reason = "stop"
+            break
+        if token != EOS:
+            reply.text += SPELLINGS[token]
+            found = [stop for stop in sampling.stop if reply.text.endswith(stop)]
+            if found and len(output) > sampling.min_tokens:
+                reply.text, reply.finish_reason = reply.text.removesuffix(max(found, key=len)), "stop"
+                break
+        if len(output) == sampling.max_tokens or len(prompt) + len(output) == max_model_len:
+            reply.finish_reason = "length"
+    return reply
+
+
+def _cells_of(tokens):
+    cells = []
+    for token in tokens:
+        cells.append(next_cell(cells, token))
+    return cells

@@ -1,0 +1,177 @@
+"""Admission, quota, journal, supervisor, step loop, scheduler and pool under a fake clock, from one seed.
+
+python -m tests.simulation.world --seeds 10000     a long run
+python -m tests.simulation.world --first 4711      one seed again, with the supervisor's log
+"""
+
+import argparse
+import logging
+from collections import Counter
+from random import Random
+
+from tests.simulation import toy
+from tests.simulation.client import Client, random_request
+from tests.simulation.process import LONGEST_DELAY_SECONDS, SimulatedEngine
+from ullage.config.limits import MIB, Limits
+from ullage.config.settings import Speculation
+from ullage.messages.engine import Ready
+from ullage.messages.plan import MemoryPlan
+from ullage.messages.requests import Request, SamplingParams
+from ullage.serving.admission import Admission
+from ullage.serving.crashes import RESTART_LIMIT, RESTART_WINDOW_SECONDS
+from ullage.serving.quota import Quota
+from ullage.serving.supervisor import Deadlines, Supervisor
+
+DEADLINES = Deadlines(step_seconds=15, restart_seconds=40)
+_LONGEST_RUN_SECONDS = 5000
+_FAILED_STARTS = ["crash", "hang", "bad checkpoint", "short of memory"]
+
+
+class World:
+    """A tick is one second, in which the engine takes at most one step."""
+
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        self.now = 0
+        self.seen = Counter()
+        self.deaths = []
+        self.client_of_seed = {}
+        self.asynchronous = random.random() < 0.5
+        self.prefix_caching = random.random() < 0.8
+        self.speculation = random.choice(
+            [None, Speculation(num_speculative_tokens=random.randint(1, 6), prompt_lookup_min=1)]
+        )
+        self.delay = random.randint(0, LONGEST_DELAY_SECONDS)
+        self.impatience = random.choice([0, 0.2, 0.6])
+        self._stop_chance = random.choice([0, 0, 0.02, 0.15])
+        self._failed_start_chance = random.choice([0, 0.3, 0.9]) if self._stop_chance else 0
+        self._glitch_chance = random.choice([0, 0.02])
+        self._down_since = None
+        self._faults_end = 120  # after which everything must settle
+
+        self.limits = limits = _random_limits(random)
+        self.plan = MemoryPlan(
+            device="cpu", rank_count=1, limits=limits, budget_bytes=0, lines=(), block_count=0, total_bytes=0
+        )
+        self._most_blocks = int(limits.blocks_per_sequence * random.choice([1, 1.3, 2, 6]))
+        self.engine = SimulatedEngine(self, self._most_blocks, "serving")
+        self.admission = Admission(limits, *toy.text_tools())
+        self.quota = Quota(limits)
+        self.supervisor = Supervisor(
+            self.engine.ready, self.engine, self._launch, DEADLINES, lambda: self.now
+        )
+        self._clients = self._random_clients()
+
+    def run(self):
+        self._run_until(lambda: self.supervisor.health().ready)
+        # One more request finds an engine that hung while it was idle.
+        self._faults_end = self.now
+        self._clients.append(Client(self, Request((1, 2), SamplingParams(seed=-1)), self.now + 1))
+        self._run_until(lambda: self.engine.idle)
+        assert not self.supervisor.open_entries and not self.quota.owners
+        assert self.supervisor.health().ready
+        assert self.supervisor.occupancy.used_block_count == 0, "a block leaked"
+        totals = self.supervisor.totals
+        counts = {"preemption": totals.preemptions, "replay": totals.replays, "hit": totals.prefix_hit_tokens}
+        return self.seen + Counter(counts)
+
+    def glitch(self, client):
+        if self.random.random() < self._glitch_chance:
+            client.glitched = True
+            return self.random.choice(["NaN", "stray id"])
+        return None
+
+    def is_in_trouble(self):
+        """Whether requests may be turned away. One poisonous request is never reason enough."""
+        if not self._stop_chance and sum(bool(client.poison) for client in self._clients) < 2:
+            return False
+        recent_count = sum(time >= self.now - RESTART_WINDOW_SECONDS - self.delay for time in self.deaths)
+        too_long = self._down_since is not None and self.now > self._down_since + DEADLINES.restart_seconds
+        return too_long or recent_count > RESTART_LIMIT
+
+    def _run_until(self, settled):
+        while not (all(client.ending for client in self._clients) and settled()):
+            self.now += 1
+            assert self.now < _LONGEST_RUN_SECONDS, "work stopped advancing"
+            self._tick()
+
+    def _tick(self):
+        engine, random = self.engine, self.random
+        if engine.state == "serving" and self.now < self._faults_end and random.random() < self._stop_chance:
+            engine.stop(random.choice(["crash", "crash", "hang"]))
+        engine.advance()
+        if engine.state != "serving" and self._down_since is None:
+            self._down_since = self.now
+        for event in engine.outbox.due():
+            if isinstance(event, Ready) and engine.state == "serving":
+                self._down_since = None
+            self.supervisor.handle(event)
+        for client in self._clients:
+            if self.now >= client.arrival_time and not client.ending:
+                client.act()
+        self.supervisor.tick()
+
+        assert len(self.quota.owners) <= self.limits.max_num_seqs + self.limits.max_queued_requests
+        assert sum(self.quota._held.values()) == self.quota._held_bytes <= self.limits.max_queued_bytes
+        if engine.state == "hung" and engine.unanswered_since:
+            assert self.now <= engine.unanswered_since + DEADLINES.step_seconds, "a hang went unnoticed"
+
+    def _launch(self):
+        assert self.engine.state == "dead", "two engines are alive"
+        fails = self.now < self._faults_end and self.random.random() < self._failed_start_chance
+        shrunken = self.random.randint(self.limits.blocks_per_sequence, self._most_blocks)
+        self.engine = SimulatedEngine(
+            self,
+            self.random.choice([self._most_blocks, shrunken]),
+            self.random.choice(_FAILED_STARTS) if fails else "ready",
+        )
+        return self.engine
+
+    def _random_clients(self):
+        random, length = self.random, self.limits.max_model_len
+        stems = [random.choices(range(1, 6), k=random.randint(2, most)) for most in (length // 2, length)]
+        bursts = [random.randint(1, 60) for _ in range(random.randint(1, 6))]
+        clients = [
+            Client(self, random_request(random, stems, length, seed), random.choice(bursts))
+            for seed in range(random.randint(3, 14))
+        ]
+        for client in random.sample(clients, random.choice([0, 0, 0, 1, 1, 2])):
+            client.poison = random.choice(["crash", "hang"])
+        return clients
+
+
+def _random_limits(random):
+    sequence_count = random.randint(1, 6)
+    return Limits(
+        max_model_len=random.randint(8, 48),
+        max_num_seqs=sequence_count,
+        max_num_batched_tokens=sequence_count + random.choice([0, 2, 7, 40]),
+        block_size=random.choice([1, 2, 4, 16]),
+        vocab_size=toy.VOCAB_SIZE,
+        max_logprobs=2,
+        max_queued_requests=random.choice([2, 16, 16]),
+        max_queued_bytes=random.choice([5, 64]) * MIB,
+    )
+
+
+def simulate(seeds):
+    """Return how often each kind of event was seen."""
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += World(seed).run()
+        except Exception as error:
+            error.add_note(f"Replay it with: python -m tests.simulation.world --first {seed}")
+            raise
+    return seen
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, default=1, help="how many to run")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO if arguments.seeds == 1 else logging.CRITICAL)
+    for event, count in sorted(simulate(range(arguments.first, arguments.first + arguments.seeds)).items()):
+        print(f"{count:>12,}  {event}")
+    print(f"{arguments.seeds:,} seeds passed")
