@@ -23,8 +23,9 @@ def main() -> None:
         return  # the parent died before the signal was armed
     # A service manager signals every process at once, and streams cannot drain without their engine.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)  # the supervisor asks for the stacks of a hung rank
+    stack_pipe = int(sys.argv[2])  # on a shared stderr the ranks' stacks would be mixed, and nameless
+    faulthandler.enable(stack_pipe)
+    faulthandler.register(signal.SIGUSR1, stack_pipe)  # the supervisor asks for the stacks of a hung rank
     logging.basicConfig(format=f"[ullage rank {placement.rank}] %(levelname)s %(message)s")
     logging.getLogger("ullage").setLevel(logging.INFO)
 

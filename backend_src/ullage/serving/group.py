@@ -1,25 +1,27 @@
 """The engine's processes, one per rank: started together, watched together and killed as one."""
 
 import asyncio
+import logging
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import psutil
 from msgspec import json
 
 from ullage.messages.engine import Command, Exited, Placement, Report, Start
 from ullage.messages.framing import FrameReader, frame
+from ullage.serving.interpreter import interpreter
+
+logger = logging.getLogger("ullage")
 
 ENGINE_MODULE = "ullage.execution.process"
-_STACK_DUMP_SECONDS = 0.3
+_STACK_DUMP_SECONDS = 3.0  # a rank that is stuck in a driver never answers
+_LAST_LINES_SECONDS = 0.1
 _REAP_SECONDS = 30.0  # a process stuck in a driver cannot die; its replacement must not wait for ever
 _POLL_SECONDS = 0.02
 _READ_BYTES = 1 << 16
@@ -35,18 +37,11 @@ class EngineGroup:
     def __init__(self, size: int, listener: Callable[[Report | Exited], None]) -> None:
         self.listener = listener
         self._ranks: list[_Rank] = []
-        self._folder = tempfile.mkdtemp(prefix="ullage-ranks-") if size > 1 else None
         self._ending: asyncio.Task[None] | None = None
-        with ExitStack() as links_to_close:
-            links = [
-                [links_to_close.enter_context(end) for end in socket.socketpair()] for _ in range(size - 1)
-            ]
-            try:
-                for rank in range(size):
-                    peers = [link[0] for link in links] if rank == 0 else [links[rank - 1][1]]
-                    self._ranks.append(_Rank(rank, peers, self._folder, self._receive))
-            except OSError as error:
-                self._end(dump_stacks=False, cause=f"rank {len(self._ranks)} could not be started: {error}")
+        try:
+            self._spawn(size)
+        except OSError as error:
+            self._end(dump_stacks=False, cause=f"rank {len(self._ranks)} could not be started: {error}")
 
     def send(self, command: Command) -> None:
         if self._ending is None:
@@ -59,13 +54,33 @@ class EngineGroup:
 
     async def close(self) -> None:
         self.listener = lambda _: None
-        await self._end(dump_stacks=False, cause=None)
+        await asyncio.shield(self._end(dump_stacks=False, cause=None))
 
-    def _receive(self, report: Report | None) -> None:
-        if report is None:
+    def _spawn(self, size: int) -> None:
+        with ExitStack() as handed_over:
+            # The ranks meet in a file with no name, which nobody else can open and no crash can leave behind.
+            store = handed_over.enter_context(tempfile.TemporaryFile()).fileno() if size > 1 else None
+            links = [
+                [handed_over.enter_context(end).fileno() for end in socket.socketpair()]
+                for _ in range(size - 1)
+            ]
+            for rank in range(size):
+                peers = [link[0] for link in links] if rank == 0 else [links[rank - 1][1]]
+                self._ranks.append(_Rank(rank, peers, store, self._receive))
+
+    def _receive(self, rank: "_Rank", data: bytes) -> None:
+        if self._ending is not None:
+            return
+        if not data:
             self._end(dump_stacks=False, cause=None)
-        elif self._ending is None:
-            self.listener(report)
+            return
+        try:
+            for report in rank.reports.feed(data):
+                if self._ending is None:
+                    self.listener(report)
+        except Exception as error:  # going on without a report would leave a hole in its streams
+            logger.exception("A report of rank %d could not be handled", rank.index)
+            self._end(dump_stacks=False, cause=f"a report could not be handled ({type(error).__name__})")
 
     def _end(self, dump_stacks: bool, cause: str | None) -> "asyncio.Task[None]":
         if self._ending is None:
@@ -73,55 +88,61 @@ class EngineGroup:
         return self._ending
 
     async def _take_down(self, dump_stacks: bool, cause: str | None) -> None:
-        stopped = [f"rank {rank.index} was stopped by a signal" for rank in self._ranks if rank.is_stopped()]
-        left_by_itself = [rank for rank in self._ranks if rank.hung_up]
+        ranks = self._ranks
+        stopped = [f"rank {rank.index} was stopped by a signal" for rank in ranks if rank.is_stopped()]
+        gone = [rank for rank in ranks if rank.hung_up]
         if dump_stacks:
-            for rank in self._ranks:
-                rank.signal(signal.SIGUSR1)
-                rank.signal(signal.SIGCONT)
-            await asyncio.sleep(_STACK_DUMP_SECONDS)
-        for rank in self._ranks:
+            for rank in ranks:
+                rank.ask_for_stacks()
+            await _until(lambda: all(rank.stacks() or rank.hung_up for rank in ranks), _STACK_DUMP_SECONDS)
+            await asyncio.sleep(_LAST_LINES_SECONDS)
+        for rank in ranks:
             rank.kill()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_REAP_SECONDS):
-                while any(rank.process.poll() is None for rank in self._ranks):
-                    await asyncio.sleep(_POLL_SECONDS)
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        causes = [cause] if cause else stopped + [rank.fate() for rank in left_by_itself]
+        await _until(lambda: all(rank.process.poll() is not None for rank in ranks), _REAP_SECONDS)
+        for rank in ranks:
+            if stacks := rank.stacks():
+                logger.error("The stacks of rank %d:\n%s", rank.index, stacks)
+            rank.close()
+        # When a signal kills one rank, the others fail on their links to it, which is no news.
+        killed = [rank for rank in gone if (rank.process.returncode or 0) < 0]
+        causes = [cause] if cause else stopped + [rank.fate() for rank in killed or gone]
         self.listener(Exited(", ".join(causes) or "it was killed"))
 
 
 class _Rank:
     def __init__(
-        self,
-        index: int,
-        peers: list[socket.socket],
-        folder: str | None,
-        receive: Callable[[Report | None], None],
+        self, index: int, peers: list[int], store: int | None, receive: Callable[["_Rank", bytes], None]
     ) -> None:
         self.index = index
         self.hung_up = False
+        self.reports = FrameReader(Report)
         self._receive = receive
-        self._reader = FrameReader(Report)
         self._unsent = bytearray()  # bounded by the quota, since it holds each open request at most once
+        self._stacks = b""
         self._loop = asyncio.get_running_loop()
-        self._socket, theirs = socket.socketpair()
-        with theirs:
+        with ExitStack() as on_failure, ExitStack() as handed_over:
+            self._socket, theirs = socket.socketpair()
+            on_failure.enter_context(self._socket)
+            reports_end = handed_over.enter_context(theirs).fileno()
+            self._stack_pipe, stacks_end = os.pipe()
+            on_failure.callback(os.close, self._stack_pipe)
+            handed_over.callback(os.close, stacks_end)
             placement = Placement(
                 rank=index,
                 parent_pid=os.getpid(),
                 root_pid=root_pid(),
-                stub_descriptor=theirs.fileno(),
-                peer_descriptors=[peer.fileno() for peer in peers],
-                rendezvous_path=folder and f"{folder}/store",
+                stub_descriptor=reports_end,
+                peer_descriptors=peers,
+                rendezvous_path=None if store is None else f"/proc/self/fd/{store}",
             )
             self.process = subprocess.Popen(
-                [_interpreter(), "-P", "-m", ENGINE_MODULE, json.encode(placement).decode()],
+                [interpreter(), "-P", "-m", ENGINE_MODULE, json.encode(placement).decode(), str(stacks_end)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[placement.stub_descriptor, *placement.peer_descriptors],
+                pass_fds=[reports_end, stacks_end, *peers, *([] if store is None else [store])],
                 start_new_session=True,  # or Ctrl-C would kill it while streams drain
             )
+            on_failure.pop_all()
+        os.set_blocking(self._stack_pipe, False)
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket, self._read)
 
@@ -133,16 +154,26 @@ class _Rank:
             if self._unsent:
                 self._loop.add_writer(self._socket, self._flush)
 
-    def signal(self, number: int) -> None:
-        self.process.send_signal(number)
+    def ask_for_stacks(self) -> None:
+        self.process.send_signal(signal.SIGUSR1)
+        self.process.send_signal(signal.SIGCONT)
+
+    def stacks(self) -> str:
+        """What the rank has dumped so far, on request or as it crashed."""
+        with suppress(BlockingIOError):
+            self._stacks += os.read(self._stack_pipe, _READ_BYTES)
+        return self._stacks.decode(errors="replace").rstrip()
 
     def kill(self) -> None:
         self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
-        self._socket.close()
         if self.process.returncode is None:  # not reaped, so the id is still its own
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # with any compiler that it was running
+
+    def close(self) -> None:
+        self._socket.close()
+        os.close(self._stack_pipe)
 
     def is_stopped(self) -> bool:
         with suppress(psutil.Error):
@@ -154,7 +185,8 @@ class _Rank:
         if code is None or code >= 0:
             return f"rank {self.index} exited with code {code}"
         hint = " (perhaps by the out-of-memory killer)" if -code == signal.SIGKILL else ""
-        return f"rank {self.index} was killed by {signal.Signals(-code).name}{hint}"
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return f"rank {self.index} was killed by {name}{hint}"
 
     def _flush(self) -> None:
         try:
@@ -176,12 +208,11 @@ class _Rank:
         if not data:
             self.hung_up = True
             self._loop.remove_reader(self._socket)
-            self._receive(None)
-        for report in self._reader.feed(data):
-            self._receive(report)
+        self._receive(self, data)
 
 
-def _interpreter() -> str:
-    """Inside Triton's stub, `sys.executable` need not be a Python at all."""
-    program = Path(sys.prefix) / "bin" / f"python3.{sys.version_info.minor}"
-    return str(program) if program.exists() else sys.executable
+async def _until(condition: Callable[[], bool], timeout_seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_seconds):
+            while not condition():
+                await asyncio.sleep(_POLL_SECONDS)
