@@ -1,6 +1,7 @@
 """Tensor parallelism on torch.distributed: NCCL on GPUs and gloo on CPU, in planned buffers."""
 
 import os
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -13,7 +14,12 @@ _NEVER = timedelta(days=1)
 
 
 def join_ranks(rendezvous_path: str, rank: int, size: int, device: torch.device) -> None:
-    """Meet through a file that only this user can read. The links between ranks are on loopback."""
+    """Meet through a file that only the ranks hold. The links between them are on loopback."""
+    if device.type == "cpu":
+        # gloo's thread spins on a lock that the sender holds. If waking it may take the sender's core, it
+        # spins for a whole time slice, and ranks that share cores exchange five times slower.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     store = distributed.FileStore(rendezvous_path, size)
