@@ -1,5 +1,6 @@
 """Finds buffers allocated through torch, NumPy or Numba. torch's profiler sees only torch's own."""
 
+import sys
 import tracemalloc
 
 from torch.profiler import ProfilerActivity, profile
@@ -9,27 +10,31 @@ BOOKKEEPING_BYTES = 64 * 1024
 
 
 def allocations_during(work, threshold_bytes=BOOKKEEPING_BYTES):
-    """Run `work` and describe what it allocated: any tensor at all, and transient host memory.
+    """Run `work` and describe what it allocated: any tensor at all, and host memory above the threshold.
 
-    tracemalloc keeps no history, so a buffer that is freed again shows as a peak above what is left at the
-    end. What is left is checked one block at a time.
+    tracemalloc keeps a peak but no history, and small objects that pile up would hide an earlier buffer
+    under it. So the peak is read and reset at every call and return.
     """
+    found, level_bytes = [], 0
+
+    def check(frame, *_):
+        nonlocal level_bytes
+        current_bytes, peak_bytes = tracemalloc.get_traced_memory()
+        if (byte_count := peak_bytes - level_bytes) >= threshold_bytes:
+            found.append(f"host: {byte_count} bytes near {frame.f_code.co_filename}:{frame.f_lineno}")
+        level_bytes = current_bytes
+        tracemalloc.reset_peak()
+
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as torch_profile:
         tracemalloc.start()
+        sys.setprofile(check)
         try:
             work()
-            kept_bytes, peak_bytes = tracemalloc.get_traced_memory()
-            kept = tracemalloc.take_snapshot().traces
         finally:
+            sys.setprofile(None)
             tracemalloc.stop()
-    found = [
+    return found + [
         f"torch: {event.self_cpu_memory_usage} bytes in {event.name}"
         for event in torch_profile.events()
         if event.self_cpu_memory_usage > 0
     ]
-    found += [
-        f"kept: {trace.size} bytes at {trace.traceback}" for trace in kept if trace.size >= threshold_bytes
-    ]
-    if peak_bytes - kept_bytes >= threshold_bytes:
-        found.append(f"transient: {peak_bytes - kept_bytes} bytes")
-    return found

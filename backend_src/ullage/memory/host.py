@@ -27,7 +27,7 @@ class HostMemory(DeviceMemory):
         self._queue_bytes = queue_bytes
         self._floor_bytes: int | None = None
         self._compilations = _CompilationCounter()
-        event.register("numba:compile", self._compilations)
+        event.register("numba:compiler_lock", self._compilations)
 
     def allocate(self, byte_count: int) -> Tensor:
         try:
@@ -69,10 +69,14 @@ class HostMemory(DeviceMemory):
 
 
 class _CompilationCounter(event.Listener):
+    """Watches the compiler's lock, as Numba's compile event misses a kernel that is read from its cache."""
+
     count = 0
+    _depth = 0
 
     def on_start(self, _: event.Event) -> None:
-        self.count += 1
+        self.count += self._depth == 0
+        self._depth += 1
 
     def on_end(self, _: event.Event) -> None:
-        pass
+        self._depth -= 1
