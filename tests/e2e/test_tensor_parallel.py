@@ -1,0 +1,134 @@
+"""Several CPU ranks behind the real server: the same answers as one, and the same promises."""
+
+import ipaddress
+import json
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+from tests.support.promises import (
+    LICENSE_TEXT,
+    answer,
+    answers,
+    assert_idle_and_sealed,
+    mixed_requests,
+)
+from tests.support.rig import Rig
+from tests.support.server import Server, is_alive, wait_until
+from ullage_kernels.cpu.kernels import CpuKernels
+
+TINY = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 32}
+SCORED = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": 5, "prompt_logprobs": 5}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tiny_llama):
+    with Server(tiny_llama[0], tensor_parallel_size=2, step_timeout_seconds=3, **TINY) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def three_ranks():
+    settings = {"max_model_len": 64, "max_num_seqs": 8, "max_num_batched_tokens": 32}
+    with Server(tensor_parallel_size=3, enable_prefix_caching=False, **settings) as server:
+        yield server
+
+
+def ranks_of(server):
+    processes = [psutil.Process(pid) for pid in server.engine_pids()]
+    return sorted(processes, key=lambda process: json.loads(process.cmdline()[4])["rank"])
+
+
+def assert_tiny_matches_one_rank(server, folder):
+    prompt = list(range(3, 259, 3))  # ids from every rank's share of the vocabulary
+    (expected,) = Rig(folder, CpuKernels, **TINY).generate([prompt], **SCORED)
+    served = answer(server, prompt, **SCORED)
+    ours, theirs = served.prompt_scores + served.scores, expected.prompt_scores + expected.scores
+    assert [score.token.id for score in ours] == [score.token_id for score in theirs]
+    torch.testing.assert_close(
+        logprobs_of(served),
+        torch.tensor([[score.logprob, *score.top_logprobs] for score in theirs]),
+        atol=1e-4,
+        rtol=0,
+    )
+    assert_idle_and_sealed(server)
+
+
+def logprobs_of(reply):
+    scores = reply.prompt_scores + reply.scores
+    return torch.tensor([[token.logprob for token in (score.token, *score.top[:5])] for score in scores])
+
+
+def test_two_ranks_match_one(two_ranks, tiny_llama):
+    assert_tiny_matches_one_rank(two_ranks, tiny_llama[0])
+
+
+def test_four_ranks_on_two_kv_heads_match_one_and_none_outlives_a_killed_stub(tiny_llama):
+    with Server(tiny_llama[0], tensor_parallel_size=4, **TINY) as server:
+        assert_tiny_matches_one_rank(server, tiny_llama[0])
+        ranks = ranks_of(server)
+        assert len(ranks) == 4
+        ranks[2].suspend()  # so that it cannot notice anything by itself
+        os.kill(server.stub_pid(), signal.SIGKILL)
+        wait_until(lambda: not any(is_alive(rank) for rank in ranks))
+
+
+def test_three_ranks_match_one_on_real_weights(three_ranks, smollm_server):
+    one, three = (answer(server, LICENSE_TEXT[500:700], **SCORED) for server in (smollm_server, three_ranks))
+    assert three.text == one.text
+    error = float((logprobs_of(three) - logprobs_of(one)).abs().max())
+    print(f"The largest difference is {error:.2g}")
+    assert error < 0.02  # a last bit of difference can round a key to the next float16
+    assert_idle_and_sealed(three_ranks)
+
+
+def test_on_three_ranks_a_batch_changes_no_bit(three_ranks):
+    requests = mixed_requests(8, max_tokens=6)
+    alone = [answer(three_ranks, prompt, **options) for prompt, options in requests[4:6]]
+    assert answers(three_ranks, requests)[4:6] == alone
+    assert_idle_and_sealed(three_ranks)
+
+
+def test_ranks_listen_on_loopback_only(three_ranks):
+    connections = [connection for rank in ranks_of(three_ranks) for connection in rank.net_connections()]
+    assert any(connection.status == psutil.CONN_LISTEN for connection in connections)
+    assert all(ipaddress.ip_address(connection.laddr.ip).is_loopback for connection in connections)
+
+
+@pytest.mark.parametrize(
+    ("index", "number", "cause"),
+    [
+        (0, signal.SIGKILL, "The engine stopped: rank 0 was killed by SIGKILL"),
+        (1, signal.SIGKILL, "The engine stopped: rank 1 was killed by SIGKILL"),
+        (1, signal.SIGSTOP, "no step completed in 3 s; rank 1 was stopped by a signal"),
+    ],
+    ids=["leader killed", "follower killed", "follower stopped"],
+)
+def test_one_ranks_end_replaces_the_group_and_streams_finish_undisturbed(two_ranks, index, number, cause):
+    server, requests = two_ranks, mixed_requests(4, max_tokens=200)
+    undisturbed = answers(server, requests)
+    ranks, log_length, replays = ranks_of(server), len(server.log), server.metric("ullage_replays_total")
+
+    disturbed = answers(server, requests, once_all_have_begun=lambda: ranks[index].send_signal(number))
+
+    assert disturbed == undisturbed
+    assert server.metric("ullage_replays_total") > replays
+    log = server.log[log_length:]
+    assert cause in log
+    if number == signal.SIGSTOP:
+        assert "The stacks of rank 0" in log and "The stacks of rank 1" in log
+    assert not any(rank.is_running() for rank in ranks) and len(ranks_of(server)) == 2
+    assert_idle_and_sealed(server)
+
+
+def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(tiny_llama):
+    server = Server(tiny_llama[0], tensor_parallel_size=3)
+    server.launch()
+    try:
+        assert server.process.wait(300) != 0
+    finally:
+        server.close()
+    assert "tensor_parallel_size 3 does not divide" in server.log and "Use one of: 1, 2, 4." in server.log
