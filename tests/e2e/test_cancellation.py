@@ -23,7 +23,7 @@ LONG_PROMPT_TOKENS = 7000
 @pytest.fixture(scope="module")
 def narrow_server():
     settings = {"max_num_seqs": SLOT_COUNT, "max_queued_requests": QUEUE_LENGTH, "max_num_batched_tokens": 64}
-    with Server(drain_seconds=4, **settings) as server:
+    with Server(drain_seconds=6, **settings) as server:
         server.known_answer = generate(server, **SHORT)
         yield server
 
@@ -145,25 +145,24 @@ def test_a_request_past_its_timeout_is_unavailable(server):
 # This ends the module's server, so it stays last.
 def test_sigterm_lets_streams_finish_or_gives_them_a_final_error(narrow_server):
     server, processes = narrow_server, narrow_server.descendants()
-    brief = {"text_input": "Count:", "stream": True, "parameters": {"temperature": 0, "max_tokens": 12}}
-    with Stream(server, **brief) as undisturbed:
-        expected = text_of(undisturbed)
-    chat = json.dumps({"prompt": "Count:", "stream": True, **ENDLESS}).encode()
-    with (
-        urllib.request.urlopen(f"http://{server.openai_url}/v1/completions", chat, timeout=60) as endless_sse,
-        Stream(server, **brief) as finishing,
-        grpc_stream(server, text_input="Count:") as endless,
-    ):
-        first = next(finishing)
-        wait_until(
-            lambda: server.metric("ullage_waiting_requests") + server.metric("ullage_running_requests") >= 2
+    body = json.dumps({"prompt": "Count:", "stream": True, **ENDLESS}).encode()
+    with contextlib.ExitStack() as clients:
+        endless_events = clients.enter_context(
+            urllib.request.urlopen(f"http://{server.openai_url}/v1/completions", body, timeout=60)
         )
-        server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: not json.loads(generate(server, describe=True)[1]["description"])["ready"])
+        wait_for_load(server, running=1, waiting=0)
+        with server.engine_paused():
+            sampling = {"temperature": 0, "max_tokens": SHORT["max_tokens"]}
+            brief = clients.enter_context(Stream(server, text_input=SHORT["text_input"], parameters=sampling))
+            wait_for_load(server, running=1, waiting=1)
+            endless = clients.enter_context(grpc_stream(server, text_input="Count:"))
+            wait_for_load(server, running=1, waiting=2)
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: not json.loads(generate(server, describe=True)[1]["description"])["ready"])
         assert stream_error(server, text_input="Too late").endswith(" [unavailable]")
-        assert text_of([first, *finishing]) == expected
+        assert text_of(brief) == server.known_answer[1]["text_output"]
         with pytest.raises(InferenceServerException, match=r"shut down.*\[unavailable\]$"):
             list(endless)
-        assert b'"error"' in endless_sse.read()
+        assert b'"error"' in endless_events.read()
     assert server.process.wait(timeout=30) == 0
     assert not any(map(is_alive, processes))

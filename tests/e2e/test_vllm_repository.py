@@ -16,6 +16,7 @@ import torch
 from tests.support.server import SMOLLM, ULLAGE, Server, free_ports, is_alive, wait_until
 from tests.support.tiny import byte_tokenizer
 from tests.support.wire import Stream, generate, post, responses, stream_error, text_of
+from ullage.cli.ports import is_listening
 from ullage.cli.triton_install import prepare_triton
 
 NAME = "vllm_model"
@@ -95,10 +96,10 @@ def test_a_prompt_must_leave_room_for_one_token_under_the_flags_max_model_len(se
 def test_unloading_and_loading_leave_nothing_behind(server, known_ids):
     for _ in range(3):
         assert text_of(responses(server, NAME, text_input=PROMPT, stream=True, parameters=GREEDY))
-        with Stream(
-            server, NAME, text_input=PROMPT, stream=True, parameters={"n": 64, "max_tokens": 50}
-        ) as left:
-            next(left)
+        with server.engine_paused(), Stream(server, NAME, text_input=PROMPT, stream=True) as left:
+            wait_until(lambda: server.metric("ullage_waiting_requests") == 1)
+            left.cancel()
+            wait_until(lambda: server.metric("ullage_waiting_requests") == 0)
         stream_error(server, NAME, text_input=PROMPT, parameters={"top_p": 7})
         processes = [psutil.Process(pid) for pid in (server.stub_pid(NAME), *server.engine_pids())]
         region = Path("/dev/shm", processes[0].cmdline()[2])
@@ -178,7 +179,7 @@ def test_a_plain_tritonserver_runs_the_shipped_repository_and_the_installed_vllm
     log, server = tmp_path / "log", SimpleNamespace(http_url=f"127.0.0.1:{port}")
     with log.open("wb") as output, subprocess.Popen(command, env=environment, stderr=output) as process:
         try:
-            wait_until(lambda: process.poll() is not None or b"Started HTTPService" in log.read_bytes(), 500)
+            wait_until(lambda: process.poll() is not None or is_listening("127.0.0.1", port), 500)
             assert process.poll() is None, log.read_text()
             assert greedy_ids(server) == known_ids
             assert SMOLLM in generate(server, "llm", describe=True)[1]["description"]

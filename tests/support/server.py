@@ -135,6 +135,18 @@ class Server:
     def engine_pids(self):
         return self.pids_running("ullage.execution.process")
 
+    @contextlib.contextmanager
+    def engine_paused(self):
+        """Holds every request where it is, for less than the step deadline."""
+        ranks = [psutil.Process(pid) for pid in self.engine_pids()]
+        for rank in ranks:
+            rank.suspend()
+        try:
+            yield
+        finally:
+            for rank in ranks:
+                rank.resume()
+
     def stub_pid(self, model_name="llm"):
         (pid,) = self.pids_running("triton_python_backend_stub", f"/{model_name}/1/")
         return pid

@@ -62,6 +62,7 @@ class Stream:
             raise StopIteration
         result, error = self._received.get(timeout=TIMEOUT_SECONDS)
         if error is not None:
+            self._finished = True
             raise error
         self._finished = result.get_response().parameters["triton_final_response"].bool_param
         return outputs_of(result)
@@ -73,7 +74,8 @@ class Stream:
         self.cancel()
 
     def cancel(self):
-        self._client.stop_stream(cancel_requests=True)
+        # Triton 2.51 may never unload a model after a cancellation that crossed a final response.
+        self._client.stop_stream(cancel_requests=not self._finished)
         self._client.close()
 
 

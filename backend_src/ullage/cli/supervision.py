@@ -15,6 +15,7 @@ from ullage.triton_backend.control import Drain, Status, ask_status, put_questio
 _START_POLL_SECONDS = 0.1
 _WATCH_POLL_SECONDS = 0.5
 _STOP_POLL_SECONDS = 0.05
+_PORTS_SECONDS = 2
 _GATEWAY_CONNECT_SECONDS = 10
 DRAIN_MARGIN_SECONDS = 3  # for a stub to fail what is left and say so
 # Nothing is in flight by then, but Triton would wait half a minute for an idle HTTP connection to close.
@@ -33,19 +34,23 @@ class Supervisor:
     def wait_until_ready(self, host: str, ports: Ports) -> bool:
         """False if told to stop first. Triton opens its ports when its models have loaded."""
 
-        def listening() -> bool:
+        def loaded() -> bool:
             self._check_processes(loading=True)
-            return all(is_listening(host, port) for port in (ports.grpc, ports.openai))
+            return is_listening(host, ports.openai) and (
+                is_listening(host, ports.grpc) or is_listening(host, ports.http)
+            )
+
+        def all_listening() -> bool:
+            return all(is_listening(host, port) for port in ports)
 
         def connected() -> bool:
             has_engine = any(status.decoupled for status in self.statuses())
-            return is_listening(host, ports.http) and (
-                not has_engine or _gateway_is_ready(host, ports.openai)
-            )
+            return not has_engine or _gateway_is_ready(host, ports.openai)
 
-        return not (
-            self._children.wait(listening, math.inf, _START_POLL_SECONDS)
-            or self._children.wait(connected, _GATEWAY_CONNECT_SECONDS, _START_POLL_SECONDS)
+        # The last two may never come true, since Triton's own flags can switch an endpoint off.
+        stages = ((loaded, math.inf), (all_listening, _PORTS_SECONDS), (connected, _GATEWAY_CONNECT_SECONDS))
+        return not any(
+            self._children.wait(is_done, seconds, _START_POLL_SECONDS) for is_done, seconds in stages
         )
 
     def statuses(self) -> list[Status]:
