@@ -64,9 +64,9 @@ class ImageReader:
     def check_placeholders(self, prompt: list[int], image_count: int) -> None:
         if (found := prompt.count(self.spec.placeholder_id)) != image_count:
             raise InvalidRequestError(
-                f"The prompt has {found} image placeholders, but the request has {image_count} images. For each "
-                f"image, write {self._vocabulary.decode([self.spec.placeholder_id])} in the prompt, or put a "
-                'part {"type": "image"} in a message.'
+                f"The prompt has {found} image placeholders, but the request has {image_count} images. "
+                f"For each, write {self._vocabulary.decode([self.spec.placeholder_id])} in the prompt, or "
+                'put a part {"type": "image"} in a message.'
             )
 
     def expand(self, prompt: list[int], files: Sequence[bytes]) -> tuple[list[int], tuple[Tile, ...]]:

@@ -3,9 +3,10 @@
 import os
 import re
 from pathlib import Path
+from itertools import groupby
 from typing import Any
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from ullage.config.checkpoint import Checkpoint
 from ullage.config.limits import MAX_RESERVED_IDS
@@ -13,7 +14,7 @@ from ullage.messages.errors import LoadError
 from ullage.models.checkpoint import read_model_json
 
 # Unicode noncharacters. Inside a special token's spelling they stop it from being recognised, and the
-# normaliser, which runs after special tokens are found, takes them out again.
+# first stage that runs after special tokens are found takes them out again.
 _BREAK = "\ufdd0\ufdef\ufdd1"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -66,10 +67,11 @@ class Vocabulary:
             if token.special
         }
         self.special_ids = frozenset(special)
-        spellings = "|".join(re.escape(text) for text in special.values() if len(text) > 1)
-        self._special_starts = re.compile(f"(?={spellings})(.)" if spellings else "(?!)(.)", re.DOTALL)
-        stages = [normalizers.Replace(_BREAK, ""), self._backend.normalizer]
-        self._backend.normalizer = normalizers.Sequence([stage for stage in stages if stage is not None])
+        spellings = {text for text in special.values() if len(text) > 1}
+        self._special_starts = re.compile(
+            f"(?={_any_of(spellings)})(.)" if spellings else "(?!)(.)", re.DOTALL
+        )
+        _remove_breaks_in(self._backend)
 
         # Some decoders treat the start of a text specially, so every piece is decoded behind a plain token.
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -112,6 +114,25 @@ class Vocabulary:
 
     def restore(self, text: str) -> str:
         return text.replace(_BREAK, "")
+
+
+def _any_of(texts: set[str]) -> str:
+    """A pattern shaped as a trie. A flat list of Mistral's 770 control tokens holds the GIL for seconds."""
+    if "" in texts:
+        return ""
+    groups = groupby(sorted(texts), key=lambda text: text[0])
+    branches = [re.escape(first) + _any_of({text[1:] for text in group}) for first, group in groups]
+    return f"(?:{'|'.join(branches)})"
+
+
+def _remove_breaks_in(backend: Tokenizer) -> None:
+    if any(token.special and token.normalized for token in backend.get_added_tokens_decoder().values()):
+        # These are looked for after the normaliser has run, as in early Llama 2 files.
+        stages = [pre_tokenizers.Split(_BREAK, "removed"), backend.pre_tokenizer]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])
+    else:
+        stages = [normalizers.Replace(_BREAK, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([stage for stage in stages if stage is not None])
 
 
 def _byte_level_alphabet() -> dict[str, int]:
