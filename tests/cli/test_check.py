@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.simulated_gpu import SimulatedGpu
+from tests.support.tiny_vision import save_tiny_vision
 from ullage.cli import check as check_module
 from ullage.cli.main import main
 from ullage.config.limits import GIB
@@ -68,6 +69,19 @@ def test_on_a_gpu_a_graph_is_checked_too(run, tiny_llama, monkeypatch, replays):
     monkeypatch.setattr(check_module, "capture_cuda_graph", lambda issue: issue if replays else lambda: None)
     code, report = run(tiny_llama[0], "--device", "cuda", "--tensor-parallel-size", 2)
     assert (code, verdicts(report)["decode graph"]) == ((0, "ok") if replays else (1, "FAILED"))
+
+
+def test_a_kernel_that_is_wrong_only_at_the_image_encoders_shapes_is_found(run, tmp_path, monkeypatch):
+    class WrongWithoutGroups(ReferenceKernels):
+        def attend(self, qkv, attention, batch, cache, out):
+            super().attend(qkv, attention, batch, cache, out)
+            if self.bounds.head_count == self.bounds.kv_head_count:
+                out.neg_()
+
+    save_tiny_vision(tmp_path)
+    monkeypatch.setattr(check_module, "kernels_for", lambda _: WrongWithoutGroups)
+    _, report = run(tmp_path, "--device", "cpu")
+    assert report.endswith("Failed: image attend.\n")
 
 
 def test_a_missing_gpu_is_said_after_the_versions(run, monkeypatch):

@@ -1,4 +1,4 @@
-"""A stand-in for the CUDA driver and torch's allocator, under the real `CudaMemory`. It is only bookkeeping."""
+"""A stand-in for the CUDA driver and torch's allocator, under the real `CudaMemory`. It only keeps count."""
 
 import json
 import weakref

@@ -32,7 +32,6 @@ from ullage.messages.errors import LoadError
 from ullage.messages.plan import format_bytes
 from ullage.models.checkpoint import open_checkpoint
 from ullage.models.sharding import shard_of
-from ullage.models.weights import load_weights
 from ullage_kernels.self_check import CheckResult
 
 _PACKAGES = ("ullage", "torch", "triton", "numba", "numpy", "transformers")
@@ -62,7 +61,7 @@ def check(
         str | None,
         typer.Argument(
             metavar="[MODEL]",
-            help="Check at this model's shapes: a name on the hub, a folder or a config.json. No weights are read.",
+            help="Check at this model's shapes: a hub name, a folder or a config.json. Reads no weights.",
             show_default=False,
         ),
     ] = None,
@@ -121,10 +120,12 @@ def _check_graphs_of_one_layer(whole: Blueprint, memory: DeviceMemory) -> CheckR
     settings = replace(
         whole.settings, tensor_parallel_size=1, max_num_seqs=_GRAPH_BATCH, max_num_batched_tokens=None
     )
-    checkpoint = replace(whole.checkpoint, decoder=replace(whole.checkpoint.decoder, layer_count=1))
+    checkpoint = replace(
+        whole.checkpoint, decoder=replace(whole.checkpoint.decoder, layer_count=1), vision=None
+    )
     blueprint = _blueprint(settings, checkpoint)
     runner = blueprint.build(Arena(blueprint.ledger, memory))
-    load_weights(runner.decoder, checkpoint)
+    blueprint.load(runner)
     caches = blueprint.pool_shape.allocate(_GRAPH_BATCH, memory)
     return check_graphs(runner, caches, capture_cuda_graph, blueprint.limits)
 
@@ -161,4 +162,4 @@ def _shape(blueprint: Blueprint) -> str:
 
 
 def _say(label: str, text: str) -> None:
-    print(f"{label:<18}{text}", flush=True)  # a kernel that kills the process must not take the report along
+    print(f"{label:<24}{text}", flush=True)  # a kernel that kills the process must not take the report along

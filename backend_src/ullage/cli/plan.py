@@ -91,7 +91,7 @@ def _gpu_budget(settings: Settings) -> tuple[int, str]:
     share, limit_bytes = settings.gpu_memory_utilization, settings.memory_limit
     if limit_bytes is not None:
         return limit_bytes, (
-            f"The budget is memory_limit, for each GPU. The engine also keeps within what is free, and within "
+            f"The budget is memory_limit, for each GPU. The engine also keeps within what is free and within "
             f"gpu_memory_utilization of the card: {share:g} of a card of {format_bytes(limit_bytes)} is "
             f"{format_bytes(int(share * limit_bytes))}."
         )
@@ -101,8 +101,8 @@ def _gpu_budget(settings: Settings) -> tuple[int, str]:
         )
     card = torch.cuda.get_device_properties(0)
     return int(share * card.total_memory), (
-        f"The budget is gpu_memory_utilization ({share:g}) of this {card.name}. The engine gets less if other "
-        "processes leave less."
+        f"The budget is gpu_memory_utilization ({share:g}) of this {card.name}. The engine gets less if "
+        "other processes leave less."
     )
 
 

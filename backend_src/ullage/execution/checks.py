@@ -1,6 +1,7 @@
 """The self-check: proof, on the device that will serve, that its kernels and graphs give right answers."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ullage.memory.device import ShortOfMemoryError
 from ullage.messages.errors import LoadError
 from ullage.messages.requests import SamplingParams
 from ullage.messages.steps import Chunk, Seat, StepPlan
+from ullage.models.vision.encoder import vision_bounds
 from ullage_kernels.self_check import CheckResult, check_kernels
 
 _GRAPH_TOLERANCE = 1e-2  # in logprobs. The same kernels see the same shapes, so it is normally zero.
@@ -21,9 +23,17 @@ _GRAPH_STEPS = 3
 
 
 def check_kernels_on(blueprint: Blueprint, device: torch.device) -> list[CheckResult]:
-    hidden_size = blueprint.checkpoint.decoder.hidden_size
+    """At the decoder's shapes, and at the image encoder's if there is one."""
+    hidden_size, vision = blueprint.checkpoint.decoder.hidden_size, blueprint.checkpoint.vision
+    shapes = [("", blueprint.bounds, hidden_size)]
+    if vision:
+        shapes.append(("image ", vision_bounds(vision, blueprint.bounds, hidden_size), vision.hidden_size))
     try:
-        return check_kernels(blueprint.kernel_type, blueprint.bounds, device, hidden_size=hidden_size)
+        return [
+            replace(result, name=prefix + result.name)
+            for prefix, bounds, width in shapes
+            for result in check_kernels(blueprint.kernel_type, bounds, device, hidden_size=width)
+        ]
     except torch.OutOfMemoryError as error:
         raise ShortOfMemoryError(f"{device} has no room even for the self-check. Free some.") from error
     except Exception as error:  # the first kernel to run also finds any missing compiler or driver library
