@@ -1,0 +1,124 @@
+"""What the device gives PyTorch's own kernels, and our attention beside its flash attention."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from benchmarks.gpu_models import Config
+from ullage.config.limits import DeviceKind
+from ullage.execution.blueprint import kernels_for
+from ullage.execution.graphs import capture_cuda_graph
+from ullage_kernels.interface import Attention, Batch, Bounds
+
+_ROUNDS = 5
+_CALLS_PER_ROUND = 10
+_BLOCK_SIZE = 16
+_AGREEMENT = 0.05  # between outputs of unit scale, in bfloat16
+
+
+def median_seconds(work: Callable[[], object], wait: Callable[[], None] = lambda: None) -> float:
+    """The first round only warms up."""
+    rounds = []
+    for _ in range(1 + _ROUNDS):
+        started = time.perf_counter()
+        work()
+        wait()
+        rounds.append(time.perf_counter() - started)
+    return statistics.median(rounds[1:])
+
+
+def read_bytes_per_second(device: DeviceKind, byte_count: int) -> float:
+    """The better of a sum, which only reads, and a copy, which moves each byte twice."""
+    source, target = (torch.ones(byte_count // 4, device=device) for _ in range(2))
+    copy_seconds = _kernel_seconds(lambda: target.copy_(source), device)
+    return byte_count / min(_kernel_seconds(source.sum, device), copy_seconds / 2)
+
+
+def matrix_flops_per_second(device: DeviceKind, size: int) -> float:
+    """Operands are random: a card multiplies zeros faster, as they draw less power."""
+    left, right, out = (torch.randn(size, size, device=device, dtype=torch.bfloat16) for _ in range(3))
+    return 2 * size**3 / _kernel_seconds(lambda: torch.mm(left, right.t(), out=out), device)
+
+
+def attention_seconds(
+    device: DeviceKind, config: Config, sequence_count: int, context: int, *, decoding: bool
+) -> tuple[float, float]:
+    """One layer: ours over shuffled blocks, then PyTorch's over contiguous keys. Their outputs must agree."""
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    size, block_count = config["hidden_size"] // heads, sequence_count * context // _BLOCK_SIZE
+    bounds = Bounds(
+        max_tokens=max(context, sequence_count),
+        max_sequences=sequence_count,
+        max_context=config["max_position_embeddings"],
+        block_size=_BLOCK_SIZE,
+        head_count=heads,
+        kv_head_count=kv_heads,
+        head_size=size,
+        widest_input=heads * size,
+        widest_mlp=0,
+        sampler_rows=0,
+        vocab_size=config["vocab_size"],
+        max_top_count=0,
+        weight_dtype=torch.bfloat16,
+        kv_dtype=torch.bfloat16,
+    )
+    kernels = kernels_for(device)(
+        bounds, lambda _, shape, dtype: torch.zeros(shape, dtype=dtype, device=device)
+    )
+    dtype, attention = kernels.activation_dtype, Attention(size**-0.5)
+    cache = torch.zeros(2, block_count, kv_heads, _BLOCK_SIZE * size, dtype=torch.bfloat16, device=device)
+    table = torch.randperm(block_count, dtype=torch.int32, device=device).view(sequence_count, -1)
+    qkv = torch.randn(sequence_count, context, heads + 2 * kv_heads, size, dtype=dtype, device=device)
+    for slot in range(sequence_count):
+        whole = _batch(table, range(slot, slot + 1), range(context))
+        kernels.rotate_and_cache(qkv[slot].flatten(1).clone(), attention, whole, cache)
+
+    positions = range(context - 1 if decoding else 0, context)
+    batch = _batch(table, range(sequence_count), positions)
+    asking = qkv[:, positions.start :].contiguous()
+    rows = asking.view(len(batch.slots), -1)
+    out = torch.empty(len(rows), heads * size, dtype=dtype, device=device)
+    queries = asking[:, :, :heads].transpose(1, 2)
+    keys, values = (part.contiguous().transpose(1, 2) for part in qkv[:, :, heads:].chunk(2, dim=2))
+
+    def flash() -> Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return scaled_dot_product_attention(
+                queries, keys, values, is_causal=not decoding, enable_gqa=True
+            )
+
+    ours = _kernel_seconds(lambda: kernels.attend(rows, attention, batch, cache, out), device)
+    torch.testing.assert_close(out, flash().transpose(1, 2).reshape(out.shape), atol=_AGREEMENT, rtol=0.02)
+    return ours, _kernel_seconds(flash, device)
+
+
+def _batch(table: Tensor, slots: range, positions: range) -> Batch:
+    def integers(values: Iterator[int] | range) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int32, device=table.device)
+
+    return Batch(
+        slots=integers(slot for slot in slots for _ in positions),
+        positions=integers(position for _ in slots for position in positions),
+        chunk_starts=integers(range(0, len(slots) * len(positions) + 1, len(positions))),
+        block_table=table,
+        longest_chunk=len(positions),
+    )
+
+
+def _kernel_seconds(kernel: Callable[[], object], device: DeviceKind) -> float:
+    """On a GPU the calls are replayed as a graph, so that the time is the device's and not Python's."""
+
+    def calls() -> None:
+        for _ in range(_CALLS_PER_ROUND):
+            kernel()
+
+    if device == "cpu":
+        return median_seconds(calls) / _CALLS_PER_ROUND
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        return median_seconds(capture_cuda_graph(calls), torch.cuda.synchronize) / _CALLS_PER_ROUND

@@ -1,0 +1,179 @@
+"""Real engine processes on a real GPU, with random weights. A card of 16 GiB is enough."""
+
+import random
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from benchmarks.gpu_models import LLAMA_8B, TINY, BlockingEngine, random_prompts, request, write_model
+from ullage.config.limits import MIB
+from ullage.execution.devices import gpu_count
+from ullage.messages.requests import StructuredOutput
+
+pytestmark = pytest.mark.gpu
+
+# The reported out-of-memory case was Qwen1.5-14B. A step's buffers do not depend on the number of layers.
+SIX_LAYERS_OF_QWEN_14B = LLAMA_8B | {
+    "num_hidden_layers": 6,
+    "hidden_size": 5120,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 40,
+    "intermediate_size": 13696,
+    "vocab_size": 152064,
+    "max_position_embeddings": 10240,
+}
+EVERY_OPTION = {
+    "temperature": 0.8,
+    "top_p": 0.9,
+    "top_k": 50,
+    "min_p": 0.01,
+    "presence_penalty": 0.1,
+    "frequency_penalty": 0.1,
+    "repetition_penalty": 1.1,
+    "logit_bias": {5: 1.0},
+    "logprobs": 20,
+    "seed": 1,
+}
+ROUNDING = 0.25  # in logprobs, between two orders of summing in bfloat16; a wrong token is off by about 5
+
+
+@pytest.fixture(scope="module")
+def config(device):
+    return SIX_LAYERS_OF_QWEN_14B if device == "cuda" else TINY
+
+
+@pytest.fixture(scope="module")
+def start(device, config, tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("wide"), config)
+    # Room for two of the longest requests, so that a crowd is preempted.
+    block_count = 2 * config["max_position_embeddings"] // 16
+    fixed = {"device": device, "load_format": "dummy", "num_gpu_blocks_override": block_count}
+    return lambda **settings: BlockingEngine(folder, **fixed, max_num_seqs=256, **settings)
+
+
+@contextmanager
+def neighbour_that_takes_the_rest(device):
+    command = [sys.executable, Path(__file__).with_name("neighbour.py"), device]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as neighbour:
+        assert int(neighbour.stdout.readline()) < 64 * MIB
+        yield
+        assert neighbour.poll() is None
+
+
+def logprobs(scores):
+    return torch.tensor([score.logprob for score in scores])
+
+
+def assert_unharmed(engine):
+    statistics = engine.engine.statistics()
+    assert (statistics.restarts, statistics.allocations_after_seal) == (0, 0)
+
+
+def test_ullage_check_passes(device):
+    command = [sys.executable, "-m", "ullage.cli", "check", "--device", device]
+    report = subprocess.run(command, capture_output=True, text=True)
+    assert report.returncode == 0, report.stdout + report.stderr
+    assert ("decode graph" in report.stdout) == (device == "cuda")
+
+
+def test_a_lone_request_gets_the_same_answer_from_graphs_and_from_eager_steps(start, config):
+    (prompt,) = random_prompts([40], config["vocab_size"], seed=0)
+    answers = []
+    for enforce_eager in (False, True):
+        with start(enforce_eager=enforce_eager) as engine:
+            answers += [engine.answer([request(prompt, 48, **EVERY_OPTION)])[0].samples[0]]
+            assert_unharmed(engine)
+    assert answers[0] == answers[1]
+
+
+class TestOneEngine:
+    """These share an engine, which ends with the class so that the card holds one at a time."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def engine(start):
+        with start() as engine:
+            yield engine
+
+    def test_the_worst_load_is_served_while_a_second_process_takes_all_remaining_memory(
+        self, engine, device, config
+    ):
+        """OOM after profiling. It comes first, so that no earlier request has loaded a kernel for it."""
+        longest, chance = engine.engine.limits.max_model_len, random.Random(0)
+
+        def requests(lengths, max_tokens, **sampling):
+            prompts = random_prompts(lengths, config["vocab_size"], chance.random())
+            return [request(prompt, max_tokens, **sampling) for prompt in prompts]
+
+        digits = StructuredOutput("regex", "[0-9]{400}")
+        loads = [
+            requests([longest // 2 - 8] * 128, 24, **EVERY_OPTION),
+            requests([1] * 256, 100, **EVERY_OPTION),
+            requests([longest - 1], 1, prompt_logprobs=20),
+            requests([8] * 16, 8, structured_outputs=digits, ignore_eos=False),
+            *(requests([int(longest ** chance.random())], 1, prompt_logprobs=0) for _ in range(100)),
+        ]
+        with neighbour_that_takes_the_rest(device):
+            for load in loads:
+                lengths = [len(update.samples[0].token_ids) for update in engine.answer(load)]
+                assert lengths == [each.sampling.max_tokens for each in load]
+        assert engine.engine.statistics().preemptions > 0
+        assert_unharmed(engine)
+
+    def test_padded_graphs_of_many_sizes_agree_with_an_eager_prefill_of_their_tokens(self, engine, config):
+        """Requests end one by one, so the batch shrinks through the graphs' sizes."""
+        count = min(256, engine.engine.limits.max_model_len // 16)
+        prompts = random_prompts([1 + index % 5 for index in range(count)], config["vocab_size"], seed=1)
+        lengths = [4 + count // (1 + index) + index % 16 for index in range(count)]
+        decoded = engine.answer([request(*each, logprobs=0) for each in zip(prompts, lengths, strict=True)])
+        whole = [update.prompt_token_ids + update.samples[0].token_ids for update in decoded]
+        scored = engine.answer([request(tokens, 1, prompt_logprobs=0) for tokens in whole])
+        for length, generation, scoring in zip(lengths, decoded, scored, strict=True):
+            got, wanted = generation.samples[0].logprobs, scoring.prompt_logprobs[-length:]
+            torch.testing.assert_close(logprobs(got), logprobs(wanted), atol=ROUNDING, rtol=0)
+        assert_unharmed(engine)
+
+    def test_a_stream_outlives_its_engine(self, engine, config):
+        (prompt,) = random_prompts([20], config["vocab_size"], seed=2)
+        (rank,) = [
+            child
+            for child in psutil.Process().children()
+            if child.status() != psutil.STATUS_ZOMBIE and "ullage.execution.process" in child.cmdline()
+        ]
+
+        async def interrupted():
+            stream = engine.engine.generate(request(prompt, 480))
+            try:
+                first = await anext(aiter(stream))
+                rank.kill()
+                return first.samples[0].token_ids + (await stream.result()).samples[0].token_ids
+            finally:
+                stream.cancel()
+
+        assert len(engine.run(interrupted())) == 480
+        statistics = engine.engine.statistics()
+        assert (statistics.restarts, statistics.replays, statistics.allocations_after_seal) == (1, 1, 0)
+
+
+@pytest.mark.parametrize("rank_count", [1, 2])
+def test_a_tiny_model_gives_the_logprobs_of_transformers(device, tiny_llama, rank_count):
+    if device == "cuda" and gpu_count() < rank_count:
+        pytest.skip(f"needs {rank_count} GPUs")
+    folder, model = tiny_llama
+    prompts = random_prompts([1, 17, 70, 200, 33], model.config.vocab_size, seed=3)
+    settings = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 64}
+    with BlockingEngine(folder, device=device, tensor_parallel_size=rank_count, **settings) as engine:
+        updates = engine.answer([request(prompt, 24, logprobs=0) for prompt in prompts])
+        assert_unharmed(engine)
+    for prompt, update in zip(prompts, updates, strict=True):
+        (sample,) = update.samples
+        with torch.no_grad():
+            logits = model(torch.tensor([[*prompt, *sample.token_ids]])).logits[0, len(prompt) - 1 : -1]
+        wanted = logits.log_softmax(-1).max(-1)
+        assert sample.token_ids == wanted.indices.tolist()
+        torch.testing.assert_close(logprobs(sample.logprobs), wanted.values, atol=1e-3, rtol=0)
