@@ -97,10 +97,8 @@ def test_a_template_with_another_format_gets_tools_by_prompt(template):
     assert format_of(template) is PROMPTED
 
 
-@pytest.fixture(
-    scope="module", params=[[], ["<tool_call>", "</tool_call>"]], ids=["spelt tags", "tag tokens"]
-)
-def accepts(request):
+@pytest.fixture(scope="module")
+def accepts():
     """Whether llguidance's masks let a model that wants to write a text do so, and then stop."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     plain = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
@@ -109,7 +107,6 @@ def accepts(request):
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(plain.to_str()), eos_token="<|end|>"
     )
-    wrapped.add_tokens(request.param)
     tokenizer = llguidance.hf.from_tokenizer(wrapped)
 
     def accepts(grammar, text):

@@ -1,10 +1,10 @@
 """The gateway's command line."""
 
 import argparse
-import asyncio
 import os
 
 import uvicorn
+import uvloop
 
 from ullage_client.client import DEFAULT_URL, AsyncClient
 from ullage_client.gateway.app import create_app
@@ -33,6 +33,7 @@ async def _serve(flags: argparse.Namespace) -> None:
             log_level="warning",
             access_log=False,
             lifespan="off",
+            http="h11",  # httptools would take headers of any size
             ws="none",
             proxy_headers=False,
             server_header=False,
@@ -45,6 +46,6 @@ async def _serve(flags: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     try:
-        asyncio.run(_serve(_parse_flags()))
+        uvloop.run(_serve(_parse_flags()))
     except KeyboardInterrupt:  # uvicorn raises the signal again once it has drained
         raise SystemExit(130) from None

@@ -23,9 +23,6 @@ PROMPTED = ToolFormat("<tool_call>", "</tool_call>", "arguments", in_template=Fa
 
 # Free whitespace lets a weak model pad for ever.
 _FIXED_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
-# Where `<tool_call>` is one added token, as in Qwen, llguidance would force that token for the tag's text and
-# then refuse it. Unforced, the tag is spelt in ordinary tokens, which works with every tokenizer.
-_NO_FORCING = '%llguidance {"no_forcing": true}'
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
@@ -62,7 +59,7 @@ def call_grammar(
             }
             rules = [_schema_rule("call", call)]
         rules.append(_schema_rule("reply", or_json))
-    return "\n".join([_NO_FORCING, f"start: {start}", *rules])
+    return "\n".join([f"start: {start}", *rules])
 
 
 def _call_rules(tool_format: ToolFormat, functions: list[Function]) -> list[str]:
