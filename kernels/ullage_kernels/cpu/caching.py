@@ -9,7 +9,7 @@ One head's part of a block is a run of spans, each of SPAN positions:
 from typing import NamedTuple
 
 from ullage_kernels.cpu.language.compiling import inlined, routine
-from ullage_kernels.cpu.language.pointers import Floats, Ints, Stored
+from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs, Stored
 from ullage_kernels.cpu.language.threads import in_parallel
 from ullage_kernels.cpu.language.transfers import load, load_first, scatter, store, store_first
 from ullage_kernels.cpu.norms import normalize_row
@@ -43,8 +43,8 @@ class Rotation(NamedTuple):
     query_epsilon: float
     key_weight: Floats
     key_epsilon: float
-    no_bias: Floats
-    thread_count: int
+    no_bias: Floats  # address 0
+    crew: Longs
 
 
 @inlined
@@ -64,7 +64,7 @@ def key_span(pages: Pages, slot: int, kv_head: int, position: int) -> Stored:
 
 
 def rotate_and_cache(job: Rotation) -> None:
-    in_parallel(_cache_tokens, job, -(-job.pages.token_count // _TOKENS_PER_TASK), job.thread_count)
+    in_parallel(_cache_tokens, job, -(-job.pages.token_count // _TOKENS_PER_TASK), job.crew)
 
 
 @routine

@@ -1,10 +1,14 @@
 """Elementwise functions of float32 tiles. Each turns NaN into NaN."""
 
+import math
+
 from ullage_kernels.cpu.language.compiling import inlined
 from ullage_kernels.cpu.language.tiles import Tile, bits_of, fma, from_bits, larger, where
 
 NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
 ACTIVATION_CODES = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU}
+
+LOG2_E = math.log2(math.e)
 
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float32 to an integer, which is then the low bits of the sum."""
@@ -16,17 +20,21 @@ def magnitude(x: Tile) -> Tile:
 
 
 @inlined
-def exp(x: Tile) -> Tile:
-    """e**x for x <= 0, within 3e-7 of its value.
+def exp2(x: Tile) -> Tile:
+    """2**x for x <= 0, within 2e-7 of its value, by a minimax polynomial for x's fraction.
 
-    It is exactly 0 below -60, so that a product with it is not subnormal, which some processors find slow.
+    It is exactly 0 below -90, so that a product with it is not subnormal, which some processors find slow.
     """
-    shifted = fma(x, 1.4426950408889634, ROUNDER + 127)
-    twos = shifted - (ROUNDER + 127)
-    rest = fma(twos, 2.12194440e-4, fma(twos, -0.693359375, x))  # ln 2 in two parts
-    series = fma(fma(fma(rest, 1 / 720, 1 / 120), rest, 1 / 24), rest, 1 / 6)
-    series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)
-    return where(x < -60.0, 0.0, series * from_bits(bits_of(shifted) << 23))
+    shifted = x + (ROUNDER + 127)
+    rest = x - (shifted - (ROUNDER + 127))
+    series = fma(fma(rest, 0.00132647272, 0.00967151281), rest, 0.0555073374)
+    series = fma(fma(fma(series, rest, 0.240222421), rest, 0.693146978), rest, 1.0)
+    return where(x < -90.0, 0.0, series * from_bits(bits_of(shifted) << 23))
+
+
+@inlined
+def exp(x: Tile) -> Tile:
+    return exp2(x * LOG2_E)
 
 
 @inlined

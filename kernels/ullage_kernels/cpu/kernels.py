@@ -1,5 +1,6 @@
 """The CPU kernel set: reserves layouts and scratch, and describes each call to its compiled kernel."""
 
+import logging
 from functools import cached_property
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ullage_kernels.cpu import attention as attending
-from ullage_kernels.cpu import caching, linear, norms, panels, sampler, scores
+from ullage_kernels.cpu import caching, linear, norms, panels, sampler, scores, segments
 from ullage_kernels.cpu.functions import ACTIVATION_CODES, NO_ACTIVATION
 from ullage_kernels.cpu.language.compiling import compiled
-from ullage_kernels.cpu.language.target import PANEL
-from ullage_kernels.cpu.language.threads import start_threads
+from ullage_kernels.cpu.language.target import LANES, NAME, PANEL
+from ullage_kernels.cpu.language.threads import Crew
+from ullage_kernels.cpu.linear_tiles import Product
 from ullage_kernels.interface import Activation, Attention, Batch, Bounds, Kernels, Matrix, Norm, Reserve
 from ullage_kernels.quantization import GROUP_SIZE, group_count, quantize
 from ullage_kernels.sampling_tables import SampleResults, SamplerTables
@@ -31,15 +33,15 @@ class CpuKernels(Kernels):
             return self._scratch[-1].data_ptr()
 
         self._rounded = self._steps = self._scores = self._counts = 0
+        self._most_rows = max(bounds.max_tokens, bounds.sampler_rows)
         if bounds.int8_weights:
-            rows = max(bounds.max_tokens, bounds.sampler_rows)
             columns = group_count(bounds.widest_input) * GROUP_SIZE
-            self._rounded = address("int16 inputs", (rows, columns), torch.int16)
-            self._steps = address("int16 inputs", (rows,), torch.float32)
+            self._rounded = address("int16 inputs", (self._most_rows, columns), torch.int16)
+            self._steps = address("int16 inputs", (self._most_rows,), torch.float32)
 
-        width = attending.SUMMARY_HEADER + bounds.head_size
+        width = segments.ROW
         band_rows = max(attending.BAND_ROWS, bounds.head_count // bounds.kv_head_count)
-        split_rows = -(-bounds.max_context // attending.SEGMENT) * attending.SPLIT_TOKENS * bounds.head_count
+        split_rows = -(-bounds.max_context // segments.SEGMENT) * attending.SPLIT_TOKENS * bounds.head_count
         self._bands = address("attention scratch", (bounds.max_tokens, 3), torch.int32)
         self._workspace = address(
             "attention scratch", (bounds.thread_count, 2, band_rows, width), torch.float32
@@ -48,7 +50,7 @@ class CpuKernels(Kernels):
 
         if bounds.sampler_rows:
             padded_size = -(-bounds.vocab_size // scores.WIDTH) * scores.WIDTH
-            shape = min(bounds.thread_count, bounds.sampler_rows), padded_size
+            shape = bounds.thread_count, padded_size
             self._scores = address("sampler scratch", shape, torch.float32)
             self._counts = address("sampler scratch", shape, torch.int32)
 
@@ -83,7 +85,7 @@ class CpuKernels(Kernels):
                 target.shape[1],
                 matrix.rows // 2 if matrix.gated else 0,
                 target.dtype == torch.bfloat16,
-                self._thread_count,
+                self._crew.board,
             )
             compiled(panels.pack, torch.int32 if target.dtype == torch.float32 else torch.int16)(job)
 
@@ -127,13 +129,15 @@ class CpuKernels(Kernels):
             key_norm.weight.data_ptr() if key_norm else 0,
             key_norm.epsilon if key_norm else 0.0,
             0,
-            self._thread_count,
+            self._crew.board,
         )
         compiled(caching.rotate_and_cache, self.bounds.kv_dtype)(job)
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: Tensor, out: Tensor) -> None:
+        pages = self._pages(qkv, batch, cache)
+        assert pages.token_count <= self.bounds.max_tokens
         job = attending.Attending(
-            self._pages(qkv, batch, cache),
+            pages,
             out.data_ptr(),
             batch.chunk_starts.data_ptr(),
             batch.chunk_starts.numel() - 1,
@@ -143,7 +147,7 @@ class CpuKernels(Kernels):
             self._bands,
             self._workspace,
             self._summaries,
-            self._thread_count,
+            self._crew.board,
         )
         compiled(attending.attend, self.bounds.kv_dtype)(job)
 
@@ -164,20 +168,25 @@ class CpuKernels(Kernels):
             tables.bias_ids.shape[1],
             tables.masks.data_ptr(),
             tables.masks.shape[1],
-            out.outcomes.data_ptr(),
-            out.logprobs.data_ptr(),
-            out.top_ids.data_ptr(),
-            out.top_logprobs.data_ptr(),
-            out.top_ids.shape[1],
+            sampler.Results(
+                out.outcomes.data_ptr(),
+                out.logprobs.data_ptr(),
+                out.top_ids.data_ptr(),
+                out.top_logprobs.data_ptr(),
+                out.top_ids.shape[1],
+            ),
             self._scores,
             self._counts,
-            self._thread_count,
+            self._crew.board,
         )
         compiled(sampler.sample)(job)
 
     @cached_property
-    def _thread_count(self) -> int:
-        return start_threads(self.bounds.thread_count)
+    def _crew(self) -> Crew:
+        logging.getLogger("ullage").info(
+            "CPU kernels: %d threads, %d lanes a vector, for %s", self.bounds.thread_count, LANES, NAME
+        )
+        return Crew(self.bounds.thread_count)
 
     def _normalize(self, x: Tensor, update: int, norm: Norm, out: Tensor) -> None:
         token_count, width = x.shape
@@ -190,15 +199,20 @@ class CpuKernels(Kernels):
             norm.weight.data_ptr(),
             _address(norm.bias),
             norm.epsilon,
-            self._thread_count,
+            self._crew.board,
         )
         compiled(norms.normalize)(job)
 
     def _multiply(self, x: Tensor, matrix: Matrix, activation: int, out: Tensor) -> None:
-        job = linear.Product(
+        token_count, columns = x.shape
+        assert columns == matrix.columns
+        assert matrix.scales is None or (
+            token_count <= self._most_rows and columns <= self.bounds.widest_input
+        )
+        job = Product(
             x.data_ptr(),
             out.data_ptr(),
-            x.shape[0],
+            token_count,
             activation,
             matrix.values.data_ptr(),
             _address(matrix.scales),
@@ -208,7 +222,7 @@ class CpuKernels(Kernels):
             matrix.gated,
             self._rounded,
             self._steps,
-            self._thread_count,
+            self._crew.board,
         )
         compiled(linear.multiply, matrix.values.dtype)(job)
 
@@ -220,9 +234,9 @@ class CpuKernels(Kernels):
             batch.slots.data_ptr(),
             batch.positions.data_ptr(),
             batch.block_table.data_ptr(),
-            batch.block_table.stride(0),
+            batch.block_table.stride()[0],
             cache.data_ptr(),
-            cache.stride(0),
+            cache.stride()[0],
             bounds.block_size.bit_length() - 1,
             bounds.head_count,
             bounds.kv_head_count,

@@ -1,67 +1,50 @@
 """x @ W.T for `[tokens, columns]` activations and a matrix in panels, with its bias and activation.
 
-An output is one lane of one tile, and its terms are added from the first column to the last. Tiles differ
-only in which outputs they compute together, so no output depends on the batch or on the threads.
-
-For int8 weights each row of x is first rounded to int16 with one scale. The sum over a group of columns is
-then exact, and the groups' scaled sums are added in order.
+This file decides which thread computes which tile, and when. The order of each sum is in `linear_tiles`.
 """
-
-from typing import NamedTuple
 
 from ullage_kernels.cpu.functions import ROUNDER, activated, magnitude
 from ullage_kernels.cpu.language.compiling import inlined, routine
-from ullage_kernels.cpu.language.pointers import Floats, Halves, Shorts, Stored, prefetch, stack_floats
-from ullage_kernels.cpu.language.products import add_products, load_panels
+from ullage_kernels.cpu.language.pointers import Floats, stack_floats
 from ullage_kernels.cpu.language.specializing import by_format, with_constant
 from ullage_kernels.cpu.language.target import PANEL
-from ullage_kernels.cpu.language.threads import in_parallel
-from ullage_kernels.cpu.language.tiles import bits_of, fma, full, lane_max, lane_sum, larger, to_floats
-from ullage_kernels.cpu.language.transfers import load, load_first, load_rows, store, store_first, store_rows
+from ullage_kernels.cpu.language.threads import crew_size, in_parallel
+from ullage_kernels.cpu.language.tiles import bits_of, fma, full, lane_max, lane_sum, larger
+from ullage_kernels.cpu.language.transfers import load, load_first, store, store_first
+from ullage_kernels.cpu.linear_tiles import (
+    Product,
+    float_panels,
+    float_tokens,
+    int8_panels,
+    int8_tokens,
+    stored_columns,
+)
 from ullage_kernels.cpu.panels import HALF
 from ullage_kernels.quantization import GROUP_SIZE
 
-_TILE_ROWS = 6
+_TILE_ROWS = 6  # 12 registers of sums, which leaves AVX2 just enough for the operands
 _TILE_SIZE = _TILE_ROWS * PANEL
-_BLOCK_ELEMENTS = 64 * 1024
-
-
-class Product(NamedTuple):
-    x: Floats
-    out: Floats
-    token_count: int
-    activation: int
-    values: Stored
-    scales: Halves
-    bias: Floats
-    rows: int
-    columns: int
-    gated: bool
-    rounded: Shorts  # scratch for int8: x in int16, padded to whole groups
-    steps: Floats  # scratch for int8: what 1 stands for in each rounded row
-    thread_count: int
+_STREAMS = 4
+_BLOCK_ELEMENTS = 64 * 1024  # of x, which stay in the second cache while the panels pass
+_FEWEST_BLOCK_TOKENS = 48
+_ROUNDED_PER_TASK = 32
+_PRODUCTS_PER_TASK = 2**21  # below this, finer tasks lose more to cold starts than they gain in balance
 
 
 def multiply(job: Product) -> None:
     if job.scales:
-        in_parallel(_round_rows, job, -(-job.token_count // 32), job.thread_count)
-    in_parallel(_multiply_part, job, _part_count(job), job.thread_count)
-
-
-@inlined
-def _part_count(job: Product) -> int:
-    return job.thread_count * (1 if job.token_count < 4 else 3)
-
-
-@inlined
-def _padded_columns(job: Product) -> int:
-    return -(-job.columns // GROUP_SIZE) * GROUP_SIZE
+        in_parallel(_round_rows, job, -(-job.token_count // _ROUNDED_PER_TASK), job.crew)
+    threads = crew_size(job.crew)
+    rounds = job.token_count * job.rows * job.columns // (threads * _PRODUCTS_PER_TASK)
+    part_count = threads * min(max(rounds, 1), 6)
+    in_parallel(_multiply_part, (job, part_count), part_count, job.crew)
 
 
 @routine
 def _round_rows(job: Product, task: int, thread: int) -> None:
-    for token in range(task * 32, min(task * 32 + 32, job.token_count)):
-        x, rounded = job.x + token * job.columns, job.rounded + token * _padded_columns(job)
+    """Round rows of x to int16, each with the step that takes its largest magnitude to 32767."""
+    for token in range(task * _ROUNDED_PER_TASK, min((task + 1) * _ROUNDED_PER_TASK, job.token_count)):
+        x, rounded = job.x + token * job.columns, job.rounded + token * stored_columns(job)
         highest, poison = full(1, GROUP_SIZE, 1e-30), full(1, GROUP_SIZE, 0.0)
         for at in range(0, job.columns, GROUP_SIZE):
             group = load_first(x + at, job.columns - at, GROUP_SIZE)
@@ -76,51 +59,37 @@ def _round_rows(job: Product, task: int, thread: int) -> None:
 
 
 @routine
-def _multiply_part(job: Product, part: int, thread: int) -> None:
-    panel_count, part_count = -(-job.rows // PANEL), _part_count(job)
+def _multiply_part(work: tuple[Product, int], part: int, thread: int) -> None:
+    job, part_count = work
+    panel_count = -(-job.rows // PANEL)
+    begin, end = panel_count * part // part_count, panel_count * (part + 1) // part_count
     sums = stack_floats(_TILE_SIZE)
-    tile = by_format(job.values, _float_tile, _int8_tile)
-    block_count = -(-job.token_count // max(48, _BLOCK_ELEMENTS // job.columns))
+    if job.token_count == 1:  # bound by memory, which one core reads faster in several streams
+        gap = -((begin - end) // _STREAMS)
+        for panel in range(begin, begin + gap):
+            count = -((panel - end) // gap)
+            with_constant(
+                by_format(job.values, float_panels, int8_panels), count, _STREAMS, (job, panel, gap, sums)
+            )
+            for row in range(count):
+                _finish(job, 0, panel + row * gap, sums + row * PANEL)
+        return
+
+    block_count = -(-job.token_count // max(_FEWEST_BLOCK_TOKENS, _BLOCK_ELEMENTS // job.columns))
     for block in range(block_count):
-        first, end = job.token_count * block // block_count, job.token_count * (block + 1) // block_count
-        tile_count = -((first - end) // _TILE_ROWS)
-        for panel in range(panel_count * part // part_count, panel_count * (part + 1) // part_count):
+        first, stop = job.token_count * block // block_count, job.token_count * (block + 1) // block_count
+        tile_count = -((first - stop) // _TILE_ROWS)
+        pace = -(-PANEL // tile_count)  # each tile prefetches its share of the next panel
+        for panel in range(begin, end):
             token = first
             for index in range(tile_count):
-                height = (end - token) // (tile_count - index)
-                with_constant(tile, height, _TILE_ROWS, (job, token, panel, sums))
-                for row in range(height):
+                count = (stop - token) // (tile_count - index)
+                ahead = job.values + ((panel + 1) * PANEL + index * pace) * stored_columns(job)
+                arguments = job, token, panel, ahead, pace, sums
+                with_constant(by_format(job.values, float_tokens, int8_tokens), count, _TILE_ROWS, arguments)
+                for row in range(count):
                     _finish(job, token + row, panel, sums + row * PANEL)
-                token += height
-
-
-@routine
-def _float_tile(height: int, job: Product, token: int, panel: int, out: Floats) -> None:
-    x, weights = job.x + token * job.columns, job.values + panel * job.columns * PANEL
-    sums = full(height, PANEL, 0.0)
-    for column in range(job.columns):
-        prefetch(weights + (column + 64) * PANEL)
-        sums = add_products(sums, x + column, job.columns, load_panels(weights + column * PANEL, 0, 1))
-    store_rows(out, PANEL, sums)
-
-
-@routine
-def _int8_tile(height: int, job: Product, token: int, panel: int, out: Floats) -> None:
-    columns = _padded_columns(job)
-    x, weights = job.rounded + token * columns, job.values + panel * columns * PANEL
-    scales = job.scales + panel * (columns // GROUP_SIZE) * PANEL
-    sums = full(height, PANEL, 0.0)
-    for group in range(columns // GROUP_SIZE):
-        exact = full(height, PANEL, 0)
-        for pair in range(GROUP_SIZE // 2):
-            column = group * GROUP_SIZE + 2 * pair
-            prefetch(weights + (column + 128) * PANEL)
-            exact = add_products(exact, x + column, columns, load(weights + column * PANEL, _PAIRS))
-        sums = fma(to_floats(exact), load_rows(scales + group * PANEL, 0, height, PANEL), sums)
-    store_rows(out, PANEL, sums)
-
-
-_PAIRS = 2 * PANEL
+                token += count
 
 
 @inlined

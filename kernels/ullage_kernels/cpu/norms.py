@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from ullage_kernels.cpu.language.compiling import routine
-from ullage_kernels.cpu.language.pointers import Floats
+from ullage_kernels.cpu.language.pointers import Floats, Longs
 from ullage_kernels.cpu.language.threads import in_parallel
 from ullage_kernels.cpu.language.tiles import fma, full, lane_numbers, lane_sum, where
 from ullage_kernels.cpu.language.transfers import load_first, store_first
@@ -25,11 +25,11 @@ class Normalization(NamedTuple):
     weight: Floats
     bias: Floats
     epsilon: float
-    thread_count: int
+    crew: Longs
 
 
 def normalize(job: Normalization) -> None:
-    in_parallel(_normalize_tokens, job, -(-job.token_count // _TOKENS_PER_TASK), job.thread_count)
+    in_parallel(_normalize_tokens, job, -(-job.token_count // _TOKENS_PER_TASK), job.crew)
 
 
 @routine

@@ -12,7 +12,7 @@ In bfloat16 the two halves are interleaved (see `load_panels`). Padding is zero.
 from typing import NamedTuple
 
 from ullage_kernels.cpu.language.compiling import routine
-from ullage_kernels.cpu.language.pointers import Floats, Halves, Ints, Stored
+from ullage_kernels.cpu.language.pointers import Floats, Halves, Ints, Longs, Stored
 from ullage_kernels.cpu.language.specializing import by_format
 from ullage_kernels.cpu.language.target import PANEL
 from ullage_kernels.cpu.language.threads import in_parallel
@@ -33,7 +33,7 @@ class Packing(NamedTuple):
     columns: int
     gate_count: int  # 0 unless the matrix is gated
     interleaved: bool
-    thread_count: int
+    crew: Longs
 
 
 class Lookup(NamedTuple):
@@ -51,7 +51,7 @@ class Lookup(NamedTuple):
 
 
 def pack(job: Packing) -> None:
-    in_parallel(_pack_rows, job, -(-job.row_count // _ROWS_PER_TASK), job.thread_count)
+    in_parallel(_pack_rows, job, -(-job.row_count // _ROWS_PER_TASK), job.crew)
 
 
 @routine

@@ -7,12 +7,20 @@ from numba import float32
 
 from ullage_kernels.cpu.drawing import draw
 from ullage_kernels.cpu.language.compiling import routine
-from ullage_kernels.cpu.language.pointers import Floats, Ints
+from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs
 from ullage_kernels.cpu.language.threads import in_parallel
 from ullage_kernels.cpu.scores import WIDTH, apply_mask, best, copy_finite, count_above, list_best, mass_above
 from ullage_kernels.sampling_tables import Mode, Outcome, Real, Row, Status, Whole
 
 _ROW_WIDTH, _REAL_WIDTH, _WHOLE_WIDTH, _OUTCOME_WIDTH = len(Row), len(Real), len(Whole), len(Outcome)
+
+
+class Results(NamedTuple):
+    outcomes: Ints
+    logprobs: Floats
+    top_ids: Ints
+    top_logprobs: Floats
+    top_width: int
 
 
 class Sampling(NamedTuple):
@@ -30,23 +38,19 @@ class Sampling(NamedTuple):
     bias_width: int
     masks: Ints
     mask_width: int
-    outcomes: Ints
-    logprobs: Floats
-    top_ids: Ints
-    top_logprobs: Floats
-    top_width: int
+    out: Results
     scores: Floats  # scratch [threads, padded vocabulary]
     counts: Ints  # scratch of the same shape, all zero between rows
-    thread_count: int
+    crew: Longs
 
 
 def sample(job: Sampling) -> None:
-    in_parallel(_sample_row, job, job.row_count, job.thread_count)
+    in_parallel(_sample_row, job, job.row_count, job.crew)
     # Rows of one slot read each other's history, so it must not change while they run.
     for index in range(job.row_count):
         row = job.rows + index * _ROW_WIDTH
         if row[Row.MODE.value] != Mode.SCORE.value:
-            token = job.outcomes[index * _OUTCOME_WIDTH + Outcome.TOKEN.value]
+            token = job.out.outcomes[index * _OUTCOME_WIDTH + Outcome.TOKEN.value]
             job.history[row[Row.SLOT.value] * job.history_width + row[Row.POSITION.value] + 1] = token
 
 
@@ -56,7 +60,10 @@ def _sample_row(job: Sampling, index: int, thread: int) -> None:
     slot, position, top_count = row[Row.SLOT.value], row[Row.POSITION.value], row[Row.TOP_COUNT.value]
     scratch_offset = thread * -(-size // WIDTH) * WIDTH
     scores, counts = job.scores + scratch_offset, job.counts + scratch_offset
-    top_ids, top_logprobs = job.top_ids + index * job.top_width, job.top_logprobs + index * job.top_width
+    top_ids, top_logprobs = (
+        job.out.top_ids + index * job.out.top_width,
+        job.out.top_logprobs + index * job.out.top_width,
+    )
 
     status = Status.OK.value if copy_finite(logits, size, scores) else Status.NOT_FINITE.value
     token, highest = best(scores, size)
@@ -79,12 +86,12 @@ def _sample_row(job: Sampling, index: int, thread: int) -> None:
         elif reals[Real.TEMPERATURE.value] != 0:
             token = draw(scores, size, token, reals, job.wholes + slot * _WHOLE_WIDTH, position)
 
-    outcome = job.outcomes + index * _OUTCOME_WIDTH
+    outcome = job.out.outcomes + index * _OUTCOME_WIDTH
     outcome[Outcome.STATUS.value], outcome[Outcome.TOKEN.value] = status, token
     outcome[Outcome.RANK.value] = 1 + (
         count_above(logits, size, logits[token]) if logits[token] != highest else 0
     )
-    job.logprobs[index] = logits[token] - highest - log_mass
+    job.out.logprobs[index] = logits[token] - highest - log_mass
 
 
 @routine

@@ -24,11 +24,20 @@ Floats = Annotated[Any, "float32"]
 Halves = Annotated[Any, "float16"]
 Ints = Annotated[Any, "int32"]
 Shorts = Annotated[Any, "int16"]
+Longs = Annotated[Any, "int64"]
 Stored = Annotated[Any, None]  # weights or a cache, whose element is chosen at compilation
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-STORAGE = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32, "int16": I16, "int8": I8}
-_SCALARS = {"float32": types.float32, "int32": types.int32, "int16": types.int16, "int8": types.int8}
+STORAGE = {
+    "float32": F32,
+    "float16": I16,
+    "bfloat16": I16,
+    "int64": I64,
+    "int32": I32,
+    "int16": I16,
+    "int8": I8,
+}
+_SCALARS = {name: getattr(types, name) for name in ("float32", "int64", "int32", "int16", "int8")}
 
 primitive = intrinsic(prefer_literal=True)
 """Marks a function that is given types, and returns a signature and an emitter of LLVM IR."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from numba import types
+from numba.core import cgutils
 from numba.extending import models, register_model
 
 from ullage_kernels.cpu.language.pointers import I64, primitive
@@ -30,10 +31,16 @@ def with_constant(typing: Any, function: Any, value: Any, highest: Any, argument
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for number, variant in variants.items():
             with builder.if_then(builder.icmp_signed("==", args[1], I64(number))):
-                values = [context.get_dummy_value(), *_unpacked(builder, args[3], arguments)]
+                values = [context.get_dummy_value(), *cgutils.unpack_tuple(builder, args[3])]
                 context.get_function(function, variant)(builder, values)
 
     return types.none(function, types.int64, highest, arguments), emit
+
+
+@primitive
+def as_number(_: Any, constant: Any) -> Any:
+    """A constant from `with_constant` as an ordinary number."""
+    return types.int64(constant), lambda *_: I64(constant.literal_value)
 
 
 @primitive
@@ -41,7 +48,3 @@ def by_format(typing: Any, pointer: Any, for_floats: Any, for_int8: Any) -> Any:
     """The one of two routines that suits what `pointer` points to. The other is not compiled."""
     chosen = for_int8 if pointer.element == "int8" else for_floats
     return chosen(pointer, for_floats, for_int8), lambda context, *_: context.get_dummy_value()
-
-
-def _unpacked(builder: Any, values: Any, kinds: Any) -> list[Any]:
-    return [builder.extract_value(values, index) for index in range(len(kinds))]

@@ -12,15 +12,15 @@ def _has(feature: str) -> bool:
     return f"+{feature}" in FEATURES.split(",")
 
 
-_NEON = TRIPLE.startswith(("aarch64", "arm64"))
+IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 
-HAS_FMA = _NEON or _has("fma")
-HAS_FLOAT16 = _NEON or _has("f16c")
+HAS_FMA = IS_ARM or _has("fma")
+HAS_FLOAT16 = IS_ARM or _has("f16c")
 
 LANES = 16 if _has("avx512bw") else 8 if _has("avx2") else 4
 """float32 values in one register."""
 
-PANEL = 16 if _NEON else 2 * LANES
+PANEL = 16 if IS_ARM else 2 * LANES
 """Outputs that a matrix product computes side by side. NEON has the registers for four vectors a row."""
 
 PAIR_PRODUCTS = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}.get(LANES)

@@ -84,7 +84,7 @@ def _shape(*operands: Any) -> TileType | None:
 
 def _define(function: Any, on_floats: str | None, on_ints: str | None) -> None:
     """Give tiles a binary operator, from the names of its LLVM instructions or its comparison."""
-    compares = on_ints in ("<", "<=", ">", ">=", "==")
+    compares = on_ints in ("<", ">", ">=", "==")
 
     def result(a: Any, b: Any) -> Any:
         shape = _shape(a, b)

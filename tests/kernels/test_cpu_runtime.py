@@ -1,0 +1,182 @@
+"""What the CPU kernels do besides arithmetic: memory, compilation, the cache, threads and other targets."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from numba.core import event
+
+from ullage_kernels.cpu import ceilings
+from ullage_kernels.cpu.kernels import CpuKernels
+from ullage_kernels.interface import Attention, Batch, Bounds, Norm
+from ullage_kernels.sampling_tables import SampleResults, SamplerTables
+
+TOKENS, WIDTH, VOCABULARY = 300, 512, 4000
+
+
+def zeros(name, shape, dtype):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def build(reserve=zeros, *, int8=False, thread_count=2):
+    sizes = TOKENS, 1, TOKENS, 16, 4, 2, 64, WIDTH, WIDTH, TOKENS, VOCABULARY, 5
+    return CpuKernels(Bounds(*sizes, torch.bfloat16, torch.float16, int8, thread_count), reserve)
+
+
+def every_call(kernels, count, options):
+    """Each operation with its arguments, for the last `count` tokens, with every option on or off."""
+    x, out, vector = torch.randn(count, WIDTH), torch.zeros(count, WIDTH), torch.ones(WIDTH)
+    matrix = kernels.matrix(zeros, "w", (WIDTH, WIDTH), bias=options, gated=options)
+    norm, head_norm = Norm(vector, vector if options else None, 1e-5), Norm(vector[:64], None, 1e-5)
+    attention = Attention(0.1, torch.ones(TOKENS, 64), head_norm, head_norm, 9) if options else Attention(0.1)
+    positions = torch.arange(TOKENS - count, TOKENS).int()
+    batch = Batch(
+        positions * 0, positions, torch.tensor([0, count]).int(), torch.arange(19).int()[None], count
+    )
+    cache = torch.zeros(2, 19, 2, 16 * 64).half()
+    tables = SamplerTables(
+        torch.zeros(1, TOKENS + 1).int(),
+        torch.tensor([[0.8, 0.9, 0.01, 0.5, 0.5, 1.2] if options else [0.0, 1, 0, 0, 0, 1]]),
+        torch.tensor([[50 * options, 1, 2, 3]]).int(),
+        torch.zeros(1, 1).int(),
+        torch.ones(1, 1),
+        torch.full((1, VOCABULARY // 32), -1).int(),
+    )
+    rows = torch.tensor([[0, 200, 1 + options, options, 5 * options]] * count).int()
+    top = torch.zeros(count, 5)
+    results = SampleResults(torch.zeros(count, 3).int(), torch.zeros(count), top.int(), top)
+    return [
+        (kernels.embed, matrix, positions, 0, 1.0, out),
+        (kernels.add_norm, x, out, norm, out),
+        (kernels.activated_linear, x, matrix, "gelu" if options else "silu", out),
+        (kernels.rotate_and_cache, x, attention, batch, cache),
+        (kernels.attend, x, attention, batch, cache, out),
+        (kernels.sample, torch.randn(count, VOCABULARY), rows, tables, results),
+    ]
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_nothing_is_compiled_or_allocated_after_the_first_call(int8):
+    kernels = build(int8=int8)
+    for operation, *arguments in every_call(kernels, 1, options=False):
+        operation(*arguments)
+    calls = [
+        call for count in (1, 2, 7, TOKENS) for on in (False, True) for call in every_call(kernels, count, on)
+    ]
+    with event.install_recorder("numba:compiler_lock") as compilations:
+        for operation, *arguments in calls:
+            tracemalloc.start()
+            operation(*arguments)
+            peak_bytes = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak_bytes < 1024, operation.__name__
+    assert not compilations.buffer
+
+
+def test_planning_compiles_nothing_and_starts_no_thread():
+    def meta(name, shape, dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    before = set(threading.enumerate())
+    with event.install_recorder("numba:compiler_lock") as compilations:
+        kernels = build(meta, int8=True)
+        assert kernels.matrix(meta, "w", (40, 40)).values.is_meta
+    assert not compilations.buffer
+    assert set(threading.enumerate()) <= before
+
+
+def test_helpers_sleep_when_idle_wake_for_work_and_end_with_their_kernels():
+    kernels, before = build(thread_count=3), set(threading.enumerate())
+    x, norm = torch.randn(TOKENS, WIDTH), Norm(torch.ones(WIDTH), None, 1e-5)
+    kernels.norm(x, norm, x)
+    helpers = [psutil.Process(thread.native_id) for thread in set(threading.enumerate()) - before]
+    assert len(helpers) == 2
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    def switches():
+        return [helper.num_ctx_switches().voluntary for helper in helpers]
+
+    wait_until(lambda: all(helper.status() == psutil.STATUS_SLEEPING for helper in helpers))
+    slept = switches()
+    kernels.norm(x, norm, x)
+    wait_until(lambda: switches() != slept)
+    del kernels
+    gc.collect()
+    assert set(threading.enumerate()) <= before
+
+
+NORM_SCRIPT = """
+import torch
+from numba.core import event
+from ullage_kernels.cpu.kernels import CpuKernels
+from ullage_kernels.interface import Bounds, Norm
+
+bounds = Bounds(1, 1, 16, 16, 1, 1, 16, 16, 16, 0, 1, 0, torch.float32, torch.float32)
+kernels = CpuKernels(bounds, lambda name, shape, dtype: torch.zeros(shape, dtype=dtype))
+x = torch.full((1, 4), 3.0)
+with event.install_recorder("numba:compile") as compilations:
+    kernels.norm(x, Norm(torch.ones(4), None, 0.0), x)
+assert x.allclose(torch.ones(1, 4))
+print("compiled" if compilations.buffer else "loaded")
+"""
+
+
+def start_norm(cache_parent):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache_parent)}
+    return subprocess.Popen(
+        [sys.executable, "-c", NORM_SCRIPT],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def output_of(process):
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    return output.strip()
+
+
+def test_racing_starts_fill_a_cache_that_the_next_one_loads_and_damage_is_survived(tmp_path):
+    assert "compiled" in [output_of(process) for process in [start_norm(tmp_path), start_norm(tmp_path)]]
+    assert output_of(start_norm(tmp_path)) == "loaded"
+    (code,) = tmp_path.glob("ullage/kernels-*/**/*.nbc")
+    code.write_bytes(code.read_bytes()[:100])
+    assert "is unusable" in output_of(start_norm(tmp_path))
+
+
+def test_an_unwritable_cache_costs_only_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    output = output_of(start_norm(tmp_path / "file"))
+    assert "NUMBA_CACHE_DIR" in output
+    assert output.endswith("compiled")
+
+
+def test_the_kernels_pass_with_narrow_vectors_and_no_fused_or_float16_instructions():
+    files = [str(Path(__file__).with_name(f"test_cpu_{name}.py")) for name in ("kernels", "sampler")]
+    # Each further format costs a compilation, and shares all its code with one of these.
+    formats = "not (float32 or normed or many-queries or encoder or (attention and bfloat16) or (cache and bfloat16))"
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", formats]
+    run = subprocess.run(
+        command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_the_ceilings_are_physically_possible():
+    assert 1e7 < ceilings.read_bytes_per_second(1) < 1e12
+    assert 1e7 < ceilings.flops_per_second(1) < 1e12
