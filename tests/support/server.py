@@ -105,7 +105,7 @@ class Server:
         deadline = time.monotonic() + 15
         while self.process.poll() is None and time.monotonic() < deadline:
             self.process.terminate()
-            time.sleep(0.1)
+            time.sleep(0.05)
         self.process.kill()
         self.process.wait()
         for process in descendants:

@@ -50,8 +50,10 @@ class Children:
         """Until `is_done`, the timeout, or a signal to stop, which is returned."""
         deadline = time.monotonic() + timeout_seconds
         while not is_done() and time.monotonic() < deadline:
-            if received := signal.sigtimedwait(self._stop_signals, poll_seconds):
-                return signal.Signals(received.si_signo)
+            # Not `sigtimedwait`, which returns garbage if this process was suspended past its timeout.
+            time.sleep(poll_seconds)
+            if signal.sigpending() & self._stop_signals:
+                return signal.Signals(signal.sigwait(self._stop_signals))
         return None
 
     def kill_all(self) -> None:
