@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "ullage.metadata" . | nindent 2 }}
+data:
+  model.json: |
+    {{- toPrettyJson .Values.model | nindent 4 }}

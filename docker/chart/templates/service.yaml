@@ -1,0 +1,18 @@
+{{- if ne (len (uniq (values .Values.ports))) (len .Values.ports) }}
+{{- fail "Two of ports are equal; give each its own number." }}
+{{- end -}}
+# Always a ClusterIP, as three of its ports take no key. Publish the OpenAI port with an Ingress or a route.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "ullage.metadata" . | nindent 2 }}
+spec:
+  selector:
+    {{- include "ullage.selector" . | nindent 4 }}
+  ports:
+    {{- range $name, $port := .Values.ports }}
+    - name: {{ $name }}
+      port: {{ int $port }}
+      targetPort: {{ $name }}
+      appProtocol: {{ ternary "kubernetes.io/h2c" "http" (eq $name "grpc") }}
+    {{- end }}
