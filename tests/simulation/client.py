@@ -22,7 +22,7 @@ def random_request(random, stems, max_model_len, seed):
         temperature=random.choice([0.0, 1.0]),
         seed=seed,
         max_tokens=max_tokens,
-        min_tokens=sometimes(0.25, random.randint(0, max_tokens or 9), 0),
+        min_tokens=sometimes(0.25, min(random.randint(0, max_tokens or 9), max_tokens or max_model_len), 0),
         logprobs=sometimes(0.7, random.randint(0, 2)),
         prompt_logprobs=sometimes(0.2, random.randint(0, 2)),
         stop=sometimes(0.2, (word(), word() + word()), ()),

@@ -28,9 +28,8 @@ def check_sampling(sampling: SamplingParams, limits: Limits) -> None:
     check_range("repetition_penalty", sampling.repetition_penalty, 0.01, 100)
     check_range("seed", sampling.seed, -(2**63), 2**64 - 1)
     check_range("max_tokens", sampling.max_tokens, 1, _LARGEST_COUNT)
-    check_range(
-        "min_tokens", sampling.min_tokens, 0, sampling.max_tokens or limits.max_model_len, "max_tokens"
-    )
+    bound = "max_tokens" if sampling.max_tokens else "max_model_len"
+    check_range("min_tokens", sampling.min_tokens, 0, sampling.max_tokens or limits.max_model_len, bound)
     check_range("logprobs", sampling.logprobs, 0, limits.max_logprobs, "the server's max_logprobs")
     check_range(
         "prompt_logprobs", sampling.prompt_logprobs, 0, limits.max_logprobs, "the server's max_logprobs"
