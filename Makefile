@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 CANDIDATES := $(if $(PYTHON),"$(PYTHON)",python3 python3.12 python3.11)
 
-.PHONY: serve test lint install
+.PHONY: serve test test-deployment test-gpu bench-gpu lint install
 
 serve: $(INSTALLED)
 	exec $(BIN)/python -m ullage.cli serve --model-repository model_repository $(ARGS)
@@ -14,6 +14,15 @@ test: $(INSTALLED)
 	@command -v promtool >/dev/null || test -x $(BIN)/promtool || bash .ci/fetch-promtool $(BIN) || \
 		echo "One test needs Prometheus's promtool on PATH, and will fail without it." >&2
 	$(BIN)/python -m pytest $(ARGS)
+
+test-deployment: $(INSTALLED)
+	$(BIN)/python -m pytest -m deployment tests/deployment $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

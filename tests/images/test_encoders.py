@@ -5,7 +5,8 @@ import torch
 
 from tests.support.allocations import allocations_during
 from tests.support.rig import Rig
-from tests.support.tiny_vision import file_of, noise, save_tiny_vision
+from tests.support.tiny_vision import file_of, noise, save_tiny_vision, score_on_gpu_kernels
+from tests.support.triton_interpreter import interpreter_process
 from ullage_kernels.cpu.kernels import CpuKernels
 
 TOWERS = {
@@ -25,9 +26,9 @@ def expanded(rig, tokenizer, pictures=PICTURES, text=TEXT):
     return rig.images.expand(tokenizer.encode(text), [file_of(picture) for picture in pictures])
 
 
-def oracle_logprobs(model, processor, ids):
+def oracle_logprobs(model, processor, ids, pictures=PICTURES):
     options = {"crop_to_patches": True} if model.config.model_type == "internvl" else {}
-    pixels = processor(PICTURES if options else [PICTURES], return_tensors="pt", **options)["pixel_values"]
+    pixels = processor(pictures if options else [pictures], return_tensors="pt", **options)["pixel_values"]
     with torch.no_grad():
         logprobs = model(input_ids=torch.tensor([ids]), pixel_values=pixels).logits[0].log_softmax(-1)
     return logprobs[torch.arange(len(ids) - 1), ids[1:]].tolist()
@@ -50,6 +51,17 @@ def test_logprobs_match_transformers(tmp_path, name):
 
     got = [score.logprob for score in reply.prompt_scores]
     assert got == pytest.approx(oracle_logprobs(model, processor, prompt), abs=1e-3)
+
+
+def test_logprobs_match_transformers_through_the_gpu_kernels(tmp_path):
+    model, processor, tokenizer = save_tiny_vision(tmp_path, "internvl", hidden_size=48, attention_bias=True)
+    pictures = [noise(3, width=30, height=30)]
+    prompt, tiles = expanded(Rig(tmp_path), tokenizer, pictures, "<image> is?")
+
+    with interpreter_process() as interpret:
+        got = interpret(score_on_gpu_kernels, tmp_path, prompt, tiles)
+
+    assert got == pytest.approx(oracle_logprobs(model, processor, prompt, pictures), abs=1e-3)
 
 
 def test_the_answer_is_the_same_when_chunks_split_tiles_and_after_preemption(idefics):

@@ -7,6 +7,7 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.support.rig import Rig
 from tests.support.tiny import TINY_SHAPE, byte_tokenizer
 
 TILE_SIZE = 32
@@ -69,6 +70,16 @@ def save_tiny_vision(folder, family="idefics3", **tower):
     for part in (model, processor, tokenizer):
         part.save_pretrained(folder)
     return model.eval(), processor, tokenizer
+
+
+def score_on_gpu_kernels(folder, prompt, tiles):
+    """For Triton's interpreter, in whose process the kernels must first be imported."""
+    from ullage_kernels.gpu.kernels import GpuKernels
+
+    (reply,) = Rig(folder, GpuKernels, dtype="float32").generate(
+        [prompt], tiles=tiles, prompt_logprobs=0, max_tokens=1
+    )
+    return [score.logprob for score in reply.prompt_scores]
 
 
 def noise(seed, width=60, height=44):

@@ -70,7 +70,7 @@ def format_plan(plan: MemoryPlan) -> str:
     rows += [
         row("total", shared, format_bytes(plan.total_bytes), plan.measured_bytes),
         row("budget", "", format_bytes(plan.budget_bytes), None),
-        f"  The pool holds {plan.kv_token_count:,} tokens in {plan.block_count:,} blocks: "
-        f"{plan.full_length_request_count:,} full-length requests at once.",
+        f"  The pool holds {plan.kv_token_count:,} tokens in {plan.block_count:,} blocks. "
+        f"Full-length requests that fit at once: {plan.full_length_request_count:,}.",
     ]
     return "\n".join(rows)

@@ -1,12 +1,13 @@
 """All that the stub reads from a model's files. An engine is sent the result, and reads only weights."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from ullage.config.settings import Settings
 from ullage.messages.engine import Start
-from ullage.models.checkpoint import open_checkpoint
+from ullage.models.checkpoint import open_checkpoint, read_model_json
 from ullage.serving.images import ImageReader
 from ullage.serving.vocabulary import Vocabulary, load_vocabulary
 
@@ -22,6 +23,11 @@ def read_model(settings: Settings, device_index: int) -> ModelFiles:
     """Blocks while it downloads."""
     checkpoint = open_checkpoint(settings)
     vocabulary = load_vocabulary(checkpoint)
+    if (
+        not vocabulary.pretrained.chat_template
+        and (path := Path(checkpoint.folder, "chat_template.json")).is_file()
+    ):
+        vocabulary.pretrained.chat_template = read_model_json(path).get("chat_template")  # a processor's file
     images = ImageReader(checkpoint.vision, checkpoint.folder, vocabulary) if checkpoint.vision else None
     start = Start(
         settings=settings,

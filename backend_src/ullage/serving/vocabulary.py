@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +10,6 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from ullage.config.checkpoint import Checkpoint
 from ullage.config.limits import MAX_RESERVED_IDS
 from ullage.messages.errors import LoadError
-from ullage.models.checkpoint import read_model_json
 
 # Unicode noncharacters. Inside a special token's spelling they stop it from being recognised, and the
 # first stage that runs after special tokens are found takes them out again.
@@ -34,8 +32,6 @@ def load_vocabulary(checkpoint: Checkpoint) -> "Vocabulary":
         ) from error
     if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
         raise LoadError(f"The tokenizer in {checkpoint.folder} has no vocabulary. Add its tokenizer.json.")
-    if not tokenizer.chat_template and (path := Path(checkpoint.folder, "chat_template.json")).is_file():
-        tokenizer.chat_template = read_model_json(path).get("chat_template")  # where processors kept it
     return Vocabulary(tokenizer, checkpoint.decoder.vocab_size, checkpoint.eos_token_ids)
 
 
