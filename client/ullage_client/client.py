@@ -1,4 +1,8 @@
-"""The blocking client and the asyncio one. Each request has its own gRPC stream, so it cancels alone."""
+"""The blocking client and the asyncio one. Each request has its own gRPC stream, so it cancels alone.
+
+After a request's last response, its stream is read to the end before the caller hears of it. Triton 2.51
+can leak a call that is cancelled just as it finishes, and then never unloads the model.
+"""
 
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager
@@ -61,7 +65,12 @@ class Client:
         try:
             with _typed_errors(self._url):
                 for response in call:
-                    yield (reply := unpack_reply(response))
+                    if response.error_message:
+                        next(call, None)
+                    reply = unpack_reply(response)  # raises the error
+                    if reply.finished:
+                        next(call, None)
+                    yield reply
         finally:
             call.cancel()
         if reply is None or not reply.finished:
@@ -112,7 +121,12 @@ class AsyncClient:
         try:
             with _typed_errors(self._url):
                 while (response := await call.read()) is not grpc.aio.EOF:
-                    yield (reply := unpack_reply(response))
+                    if response.error_message:
+                        await call.read()
+                    reply = unpack_reply(response)  # raises the error
+                    if reply.finished:
+                        await call.read()
+                    yield reply
         finally:
             call.cancel()
         if reply is None or not reply.finished:

@@ -3,6 +3,7 @@ import base64
 import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import numpy as np
@@ -130,6 +131,23 @@ def test_cancelling_a_task_cancels_its_request_alone(triton):
             assert (await kept).text == "kept"
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("last", [step("a", "stop"), "No. [overloaded]"], ids=["answer", "error"])
+def test_a_finishing_call_is_left_to_end_by_itself(triton, client, last):
+    async def first_reply():
+        async with AsyncClient(triton.url) as async_client:
+            return await anext(async_client.stream("a"))
+
+    triton.script = [last, HANG]
+    with ThreadPoolExecutor() as pool:
+        reads = [pool.submit(next, client.stream("a")), pool.submit(asyncio.run, first_reply())]
+        for _ in reads:
+            triton.hung.get(timeout=30)
+        early = wait(reads, timeout=0.2).done
+        triton.release.set()
+    assert not early
+    assert triton.cancelled.empty()
 
 
 def test_the_gateway_loads_nothing_heavy():
