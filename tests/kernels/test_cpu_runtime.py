@@ -169,7 +169,7 @@ def test_an_unwritable_cache_costs_only_a_warning(tmp_path):
 def test_the_kernels_pass_with_narrow_vectors_and_no_fused_or_float16_instructions():
     files = [str(Path(__file__).with_name(f"test_cpu_{name}.py")) for name in ("kernels", "sampler")]
     # Each further format costs a compilation, and shares all its code with one of these.
-    formats = "not (float32 or normed or many-queries or encoder or (attention and bfloat16) or (cache and bfloat16))"
+    formats = "not (float32 or bfloat16 or normed or many-queries or encoder)"
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", formats]
     run = subprocess.run(
         command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True

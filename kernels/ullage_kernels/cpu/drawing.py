@@ -40,11 +40,8 @@ def draw(scores: Floats, size: int, best_token: int, reals: Floats, wholes: Ints
 
     token = _winner(scores, size, floor, best_token, keys)
     if top_p < 1 and scores[token] < 0:
-        wanted_mass = top_p * mass_above(scores, size, floor, float32(0))
-        while (
-            -math.inf < scores[token] < 0
-            and mass_above(scores, size, scores[token], float32(0)) >= wanted_mass
-        ):
+        wanted_mass = top_p * mass_above(scores, size, floor)
+        while -math.inf < scores[token] < 0 and mass_above(scores, size, scores[token]) >= wanted_mass:
             token = _winner(scores, size, scores[token], best_token, keys)
     return token
 

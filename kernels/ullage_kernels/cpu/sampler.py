@@ -9,7 +9,7 @@ from ullage_kernels.cpu.drawing import draw
 from ullage_kernels.cpu.language.compiling import routine
 from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs
 from ullage_kernels.cpu.language.threads import in_parallel
-from ullage_kernels.cpu.scores import WIDTH, apply_mask, best, copy_finite, count_above, list_best, mass_above
+from ullage_kernels.cpu.scores import WIDTH, apply_mask, best, count_above, list_best, survey
 from ullage_kernels.sampling_tables import Mode, Outcome, Real, Row, Status, Whole
 
 _ROW_WIDTH, _REAL_WIDTH, _WHOLE_WIDTH, _OUTCOME_WIDTH = len(Row), len(Real), len(Whole), len(Outcome)
@@ -65,9 +65,8 @@ def _sample_row(job: Sampling, index: int, thread: int) -> None:
         job.out.top_logprobs + index * job.out.top_width,
     )
 
-    status = Status.OK.value if copy_finite(logits, size, scores) else Status.NOT_FINITE.value
-    token, highest = best(scores, size)
-    log_mass = math.log(mass_above(scores, size, float32(-math.inf), highest))
+    token, log_mass = survey(logits, size, scores)
+    status, highest = Status.NOT_FINITE.value if math.isnan(log_mass) else Status.OK.value, logits[token]
     if top_count:
         list_best(scores, size, top_count, top_ids, top_logprobs)
         for place in range(top_count):
@@ -80,7 +79,7 @@ def _sample_row(job: Sampling, index: int, thread: int) -> None:
         token = job.history[slot * job.history_width + position + 1]
     else:
         if _adjust(job, row, scores, counts):
-            token = best(scores, size)[0]
+            token = best(scores, size)
         if scores[token] == -math.inf:
             status, token = Status.NOTHING_ALLOWED.value, 0
         elif reals[Real.TEMPERATURE.value] != 0:

@@ -2,6 +2,7 @@
 
 import math
 
+from numba import float32
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ullage_kernels.cpu.functions import exp
@@ -26,42 +27,60 @@ _INFINITY_BITS = 0x7F80_0000
 
 
 @routine
-def copy_finite(logits: Floats, size: int, scores: Floats) -> bool:
-    """Copy and pad a row of logits, and return whether all are finite."""
-    poison = full(1, WIDTH, 0.0)
-    for at in range(0, size, WIDTH):
-        row = load_first(logits + at, size - at, WIDTH)
-        poison = fma(row, 0.0, poison)
-        store(scores + at, row)
-    for at in range(size, -(-size // WIDTH) * WIDTH):
-        scores[at] = -math.inf
-    return lane_sum(poison) == 0
+def survey(logits: Floats, size: int, scores: Floats) -> tuple[int, float]:
+    """Copy and pad a row of logits, a run at a time so that it is read from memory once.
+
+    Returns the lowest id of the highest logit, and log(sum(exp(logit - highest))), which is NaN unless all
+    are finite. Each run is summed in float32, and the runs in order in float64.
+    """
+    token, highest, mass = 0, float32(-math.inf), 0.0
+    for start in range(0, size, _RUN):
+        run, length = scores + start, min(_RUN, size - start)
+        poison, totals = full(1, WIDTH, 0.0), full(1, WIDTH, 0.0)
+        for at in range(0, length, WIDTH):
+            row = load_first(logits + (start + at), length - at, WIDTH)
+            poison = fma(row, 0.0, poison)
+            store(run + at, row)
+        for at in range(length, (length + WIDTH - 1) & -WIDTH):
+            run[at] = -math.inf
+        high = _highest(run, length)
+        if high > highest:
+            token, highest, mass = start + best(run, length), high, mass * math.exp(highest - high)
+        for at in range(0, length, WIDTH):
+            totals = totals + exp(load(run + at, WIDTH) - highest)
+        mass += lane_sum(totals + poison)
+    return token, math.log(mass)
 
 
 @routine
-def best(scores: Floats, size: int) -> tuple[int, float]:
-    """The lowest id of the highest score, and that score."""
+def _highest(scores: Floats, size: int) -> float:
     highs = full(1, WIDTH, -math.inf)
     for at in range(0, size, WIDTH):
         highs = larger(load(scores + at, WIDTH), highs)
-    highest = lane_max(highs)
-    for at in range(0, size, WIDTH):
-        found = lane_bits(load(scores + at, WIDTH) == highest)
-        if found:
-            return at + trailing_zeros(found), highest
-    return 0, highest
+    return lane_max(highs)
 
 
 @routine
-def mass_above(scores: Floats, size: int, floor: float, highest: float) -> float:
-    """The sum of exp(score - highest) over scores above `floor`: runs in float32, their totals in float64."""
+def best(scores: Floats, size: int) -> int:
+    """The lowest id of the highest score."""
+    highest = _highest(scores, size)
+    for at in range(0, size, WIDTH):
+        found = lane_bits(load(scores + at, WIDTH) == highest)
+        if found:
+            return at + trailing_zeros(found)
+    return 0
+
+
+@routine
+def mass_above(scores: Floats, size: int, floor: float) -> float:
+    """The sum of exp(score) over scores above `floor`: runs in float32, their totals in float64."""
     mass = 0.0
     for run in range(0, size, _RUN):
         totals = full(1, WIDTH, 0.0)
         for at in range(run, min(run + _RUN, size), WIDTH):
             row = load(scores + at, WIDTH)
             if lane_bits(row > floor):
-                totals = totals + where(row > floor, exp(row - highest), 0.0)
+                totals = totals + where(row > floor, exp(row), 0.0)
         mass += lane_sum(totals)
     return mass
 
