@@ -56,11 +56,11 @@ def _processor() -> str:
 
 
 def _ceilings(thread_count: int) -> dict[str, float]:
-    from ullage_kernels.cpu import ceilings
+    from ullage_kernels.cpu.ceilings import flops_per_second, read_bytes_per_second
 
     return {
-        "GB/s from memory": ceilings.read_bytes_per_second(thread_count) / 1e9,
-        "GFLOP/s in float32": ceilings.flops_per_second(thread_count) / 1e9,
+        "GB/s from memory": read_bytes_per_second(thread_count) / 1e9,
+        "GFLOP/s in float32": flops_per_second(thread_count) / 1e9,
     }
 
 
