@@ -11,6 +11,8 @@ from benchmarks.workloads import BenchmarkError, Shape, Workload, run_shape
 from ullage_client.load.targets import Trace
 
 _WARM_UP = Shape(16, 4)
+# vLLM's processes spin for a second after their last message, which would slow whoever came next.
+_VLLM_SPIN_SECONDS = 1.2
 # These start one at a time, so that their start can be timed. The others start together.
 _TIMED_ALONE = ("ullage", "llama", "llama-q8")
 
@@ -58,6 +60,8 @@ class Contest:
                     timed_seconds += seconds
                 except BenchmarkError as error:
                     own.error = str(error)
+                if launch.contender == "vllm":
+                    time.sleep(_VLLM_SPIN_SECONDS)
                 outcome = own.error or f"{own.tokens_per_second[-1]:.1f} tokens/s"
                 self._report(f"{workload.name}, round {number}, {NAMES[launch.contender]}: {outcome}")
             order.reverse()  # so that a steady drift favours nobody
