@@ -1,6 +1,7 @@
 """Turns a step's chunks into the per-token and per-row indices that the kernels read."""
 
-from itertools import chain
+import struct
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from ullage.config.limits import Limits
 from ullage.memory.arena import Buffers
 from ullage.messages.steps import Chunk
 from ullage_kernels.sampling_tables import Mode, Row
+
+
+_PACKED_CHUNK = struct.Struct(f"{len(Chunk._fields)}i")
 
 
 class StepShape(NamedTuple):
@@ -31,6 +35,7 @@ class StepInputs:
     def __init__(self, limits: Limits, buffers: Buffers) -> None:
         tokens = -(-limits.max_num_batched_tokens // 4) * 4  # keeps each part 16-byte aligned
         self._sizes = [tokens, tokens, tokens, tokens, tokens * len(Row), limits.max_num_seqs + 1]
+        self._spans = list(starmap(slice, pairwise(accumulate(self._sizes, initial=0))))
         self._history_width = limits.max_model_len + 1
         shape = (sum(self._sizes),)
         self._staging = [buffers.section("staging")("step inputs", shape, torch.int32) for _ in range(2)]
@@ -42,10 +47,12 @@ class StepInputs:
     def upload(self, chunks: list[Chunk]) -> StepShape:
         self._staging.reverse()
         staging = self._staging[0]
-        parts = np.split(staging.numpy(), np.cumsum(self._sizes[:-1]))
+        parts = map(staging.numpy().__getitem__, self._spans)
         slots, positions, history_indices, row_tokens, flat_rows, chunk_starts = parts
 
-        table = np.fromiter(chain.from_iterable(chunks), np.int32).reshape(len(chunks), -1)
+        table = np.frombuffer(b"".join(starmap(_PACKED_CHUNK.pack, chunks)), np.int32).reshape(
+            len(chunks), -1
+        )
         slot, start, count, row_count, sample_count, score_top, sample_top, bias_count, masked = table.T
         ends = count.cumsum()
         token_count = int(ends[-1])

@@ -1,6 +1,7 @@
 """What the device keeps about each seated sequence: its tokens, its blocks and how it samples."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -68,10 +69,16 @@ class SlotTables:
 class _Table:
     def __init__(self, buffers: Buffers, name: str, shape: tuple[int, int], dtype: torch.dtype) -> None:
         self.device = buffers.section("sequences")(name, shape, dtype)
-        self._staging = buffers.section("staging")("sequence tables", shape, dtype)
+        self._staging = buffers.section("staging")("sequence tables", shape, dtype).view(-1)
+        self._flat, self._width = self.device.view(-1), shape[1]  # indexing costs torch microseconds an axis
+
+    @cached_property
+    def _staged_values(self) -> np.ndarray:
+        return self._staging.numpy()  # not before the first write: the plan's meta tensors have no values
 
     def write(self, slot: int, start: int, values: Sequence[ArrayLike] | np.ndarray) -> None:
-        span = slice(start, start + len(values))
-        staged = self._staging[slot, span]
-        staged.numpy()[:] = values
-        self.device[slot, span].copy_(staged, non_blocking=True)
+        assert start + len(values) <= self._width
+        first = slot * self._width + start
+        span = slice(first, first + len(values))
+        self._staged_values[span] = values
+        self._flat[span].copy_(self._staging[span], non_blocking=True)
