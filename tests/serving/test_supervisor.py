@@ -126,6 +126,15 @@ def test_a_suspect_is_not_blamed_for_the_hang_of_one_that_was_cancelled(scene):
     assert scene.running == [2] and not innocent.ended
 
 
+def test_a_request_is_not_blamed_for_the_step_in_flight_of_one_that_has_just_ended(scene):
+    scene.submit(1)
+    innocent = scene.submit(2)
+    scene.crash()
+    scene.emit(1, "stop")
+    scene.crash()
+    assert scene.running == [2] and not innocent.ended
+
+
 def test_progress_between_crashes_clears_suspicion(scene):
     entry = scene.submit(1)
     for _ in range(RESTART_LIMIT):

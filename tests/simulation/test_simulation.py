@@ -65,9 +65,8 @@ def deadline_reset_by_each_arrival(give, supervisor, entry):
     give(supervisor, entry)
 
 
-def blamed_for_a_withdrawn_request(abort, dispatch, sequence_ids):
-    abort(dispatch, sequence_ids)
-    dispatch._may_run_withdrawn = False
+def blamed_for_a_withdrawn_request(note_withdrawal, dispatch):
+    pass
 
 
 def keyed_on_one_block(block_keys, sequence, block_count, block_size):
@@ -84,7 +83,7 @@ def keyed_on_one_block(block_keys, sequence, block_count, block_size):
         (Sequence, "block_keys", keyed_on_one_block, "differ|wrong context"),
         (Scheduler, "_end", freed_under_a_step_in_flight, "slots are not conserved"),
         (Supervisor, "_give", deadline_reset_by_each_arrival, "hang went unnoticed"),
-        (Dispatch, "_abort", blamed_for_a_withdrawn_request, "'engine_crash' for no reason"),
+        (Dispatch, "_note_withdrawal", blamed_for_a_withdrawn_request, "'engine_crash' for no reason"),
     ],
     ids=lambda value: getattr(value, "__name__", "") if callable(value) else "",
 )

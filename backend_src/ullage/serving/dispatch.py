@@ -56,6 +56,7 @@ class Dispatch:
         )
 
     def retire(self, sequence_id: int, *, abort: bool) -> None:
+        self._note_withdrawal()  # even one that the engine ended itself may be in the step in flight
         if self._samples.pop(sequence_id, None) and abort:
             self._abort([sequence_id])
 
@@ -67,5 +68,8 @@ class Dispatch:
             self._abort(live)
 
     def _abort(self, sequence_ids: list[int]) -> None:
-        self._may_run_withdrawn, self._first_id_after_withdrawal = True, self._next_id
+        self._note_withdrawal()
         self._send(Abort(sequence_ids))
+
+    def _note_withdrawal(self) -> None:
+        self._may_run_withdrawn, self._first_id_after_withdrawal = True, self._next_id
