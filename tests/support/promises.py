@@ -12,7 +12,8 @@ from tests.support.server import wait_until
 from ullage_client import AsyncClient
 
 MIB = 1 << 20
-LICENSE_TEXT = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+LICENSE_PATH = Path(__file__).parents[2] / "LICENSE"
+LICENSE_TEXT = " ".join(LICENSE_PATH.read_text().split())
 EVERY_OPTION = {
     "temperature": 0.9,
     "top_p": 0.95,
