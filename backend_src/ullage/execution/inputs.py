@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import astuple
 from torch import Tensor
 
 from ullage.config.limits import Limits
@@ -13,8 +14,7 @@ from ullage.memory.arena import Buffers
 from ullage.messages.steps import Chunk
 from ullage_kernels.sampling_tables import Mode, Row
 
-
-_PACKED_CHUNK = struct.Struct(f"{len(Chunk._fields)}i")
+_PACKED_CHUNK = struct.Struct(f"{len(Chunk.__struct_fields__)}i")
 
 
 class StepShape(NamedTuple):
@@ -50,7 +50,7 @@ class StepInputs:
         parts = map(staging.numpy().__getitem__, self._spans)
         slots, positions, history_indices, row_tokens, flat_rows, chunk_starts = parts
 
-        table = np.frombuffer(b"".join(starmap(_PACKED_CHUNK.pack, chunks)), np.int32).reshape(
+        table = np.frombuffer(b"".join(starmap(_PACKED_CHUNK.pack, map(astuple, chunks))), np.int32).reshape(
             len(chunks), -1
         )
         slot, start, count, row_count, sample_count, score_top, sample_top, bias_count, masked = table.T

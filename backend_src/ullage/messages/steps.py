@@ -1,6 +1,6 @@
 """What the scheduler tells every rank's runner, and what a runner answers."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from msgspec import Struct, field
 
@@ -22,7 +22,7 @@ class Seat(Struct, frozen=True):
     biases: list[tuple[int, float]]
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
     """Consecutive tokens of one sequence. The last `row_count` of them get logits; there is always one.
 
     The last `sample_count` rows choose a token. The rows before them score a token that is already known.

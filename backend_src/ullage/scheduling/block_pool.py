@@ -12,6 +12,7 @@ class BlockPool:
     def __init__(self, block_count: int) -> None:
         self.block_count = block_count
         self._idle = OrderedDict.fromkeys(range(SPARE_BLOCK + 1, SPARE_BLOCK + 1 + block_count))
+        self.version = 0  # changes whenever a sequence that did not fit might now
         self._holders: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -50,8 +51,10 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
+            self.version += 1
 
     def release(self, blocks: list[int]) -> None:
+        self.version += 1
         # Last block first: a prefix is useless without its start, so the start is evicted last.
         for block in reversed(blocks):
             assert block in self._holders, f"block {block} was released twice"

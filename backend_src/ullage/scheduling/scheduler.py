@@ -45,6 +45,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._in_flight: deque[_Step] = deque()
         self._preemption_count = 0
+        self._last_misfit: tuple[int, int] | None = None  # a sequence's id, and the pool's version then
 
     @property
     def has_work(self) -> bool:
@@ -138,6 +139,8 @@ class Scheduler:
             sequence = next(iter(self._waiting.values()))
             if sequence.request.tiles and len(step.plan.tiles) == self._limits.tiles_per_step:
                 return
+            if self._last_misfit == (sequence.request.id, self._pool.version):
+                return
             keys = self._reusable_keys(sequence)
             hits = self._pool.lookup(keys)
             if len(hits) < len(keys) and self._is_being_computed(keys[len(hits)], len(hits)):
@@ -146,6 +149,7 @@ class Scheduler:
             revived_count = sum(self._pool.holder_count(block) == 0 for block in hits)
             # Leave a block for each running sequence, or the newcomer would be preempted straight away.
             if new_count + revived_count + len(self._running) > self._pool.idle_count:
+                self._last_misfit = (sequence.request.id, self._pool.version)
                 return
 
             self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
@@ -165,7 +169,9 @@ class Scheduler:
     def _add_chunk(self, sequence: Sequence, step: _Step, kept_back: int) -> bool:
         """Return whether the chunk closes the sequence's gap."""
         gap = len(sequence.tokens) + sequence.awaited_count - sequence.computed_count
-        token_count = min(gap, step.token_budget)
+        token_count = (
+            gap if gap < step.token_budget else step.token_budget
+        )  # `min` costs a tenth of this loop
         if sequence.request.tiles and sequence.computed_count < len(sequence.request.prompt):
             token_count = self._add_tiles(sequence, step, token_count)
         drafts = self._draft(sequence, step, kept_back) if sequence.drafter and gap == 1 else ()
