@@ -169,9 +169,7 @@ class Scheduler:
     def _add_chunk(self, sequence: Sequence, step: _Step, kept_back: int) -> bool:
         """Return whether the chunk closes the sequence's gap."""
         gap = len(sequence.tokens) + sequence.awaited_count - sequence.computed_count
-        token_count = (
-            gap if gap < step.token_budget else step.token_budget
-        )  # `min` costs a tenth of this loop
+        token_count = min(gap, step.token_budget)
         if sequence.request.tiles and sequence.computed_count < len(sequence.request.prompt):
             token_count = self._add_tiles(sequence, step, token_count)
         drafts = self._draft(sequence, step, kept_back) if sequence.drafter and gap == 1 else ()
