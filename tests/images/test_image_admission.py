@@ -118,6 +118,7 @@ def test_a_picture_of_any_shape_fills_its_placeholders(admit, size):
         ("<image>", [file_of(noise(0), "TIFF")], InvalidRequestError, r"image\[0\] is not a JPEG"),
         ("<image>", [bytes(MAX_IMAGE_BYTES + 1)], InvalidRequestError, f"from 1 to {MAX_IMAGE_BYTES}"),
         ("<image>", [file_of(Image.new("1", (5000, 5000)))], InvalidRequestError, "5000 × 5000, but at most"),
+        ("<image>", [file_of(Image.new("1", (20_000, 1)))], InvalidRequestError, "and 16384 a side"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -142,8 +143,25 @@ def test_a_placeholder_spelt_in_a_message_stays_text(admit):
     assert "What does <image> mean?" in admitted.prompt_text
 
 
+def test_a_special_token_spelt_across_two_parts_stays_text(admit):
+    def prompt(*texts):
+        return admit(Chat(messages=[{"role": "user", "content": [{"text": text} for text in texts]}])).prompt
+
+    assert prompt("<end_of_", "utterance>") == prompt("<end_of_utterance>")
+    assert len(prompt("<end_of_", "utterance>")) == len(prompt("")) + len("<end_of_utterance>")
+
+
+def test_a_request_is_charged_for_its_files_as_well_as_its_tiles(admit):
+    padding = bytes(100_000)
+
+    assert admit("<image>", PICTURE + padding).held_bytes == admit("<image>", PICTURE).held_bytes + len(
+        padding
+    )
+
+
 def test_a_limit_of_zero_turns_images_off(folder):
     admit = admitter(folder, limit_mm_per_prompt=MediaLimits(image=0))
 
     with pytest.raises(InvalidRequestError, match="takes no images"):
         admit("<image>", PICTURE)
+    assert "Hello" in admit(Chat(messages=[{"role": "user", "content": "Hello"}])).prompt_text

@@ -20,6 +20,7 @@ MAX_BIASES = MAX_LOGIT_BIASES + MAX_STOP_IDS + MAX_RESERVED_IDS
 
 MAX_IMAGE_BYTES = 32 * MIB
 MAX_IMAGE_PIXELS = 4096 * 4096
+MAX_IMAGE_SIDE = 16_384  # resampling costs memory for each pixel of a side, however thin the picture
 
 
 class Limits(Struct, frozen=True, kw_only=True):

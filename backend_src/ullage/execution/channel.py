@@ -30,8 +30,10 @@ class Channel:
     def receive(self, *, wait: bool = True) -> Any:
         """The next message, or None if there is none yet and `wait` is off."""
         while not self._received:
+            # The rest of a large message is on its way, and the commands behind it must not wait for steps.
+            flags = 0 if wait or self._reader.is_partial else socket.MSG_DONTWAIT
             try:
-                count = self._socket.recv_into(self._buffer, 0, 0 if wait else socket.MSG_DONTWAIT)
+                count = self._socket.recv_into(self._buffer, 0, flags)
             except BlockingIOError:
                 return None
             except ConnectionError:

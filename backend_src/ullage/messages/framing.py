@@ -17,6 +17,10 @@ class FrameReader:
         self._decoder = msgpack.Decoder(message_type)
         self._buffer = bytearray()
 
+    @property
+    def is_partial(self) -> bool:
+        return bool(self._buffer)
+
     def feed(self, data: bytes | memoryview) -> list[Any]:
         """Return the messages that `data` completes."""
         self._buffer += data

@@ -14,7 +14,7 @@ from ullage.messages.engine import Tile
 from ullage.messages.errors import ContextLengthError, InvalidRequestError
 from ullage.messages.plan import format_bytes
 from ullage.messages.requests import Chat, Request, SamplingParams
-from ullage.serving.chat import render_chat
+from ullage.serving.chat import reads_only_parts, render_chat
 from ullage.serving.image_files import check_file_size
 from ullage.serving.images import ImageReader
 from ullage.serving.structured import compile_grammar
@@ -59,6 +59,7 @@ class Admission:
         self._most_held_bytes = limits.max_queued_bytes // 2
         self._vocabulary = vocabulary
         self._grammars = grammars
+        self._in_parts = images is not None or reads_only_parts(vocabulary)
 
     def screen(self, request: Request) -> int:
         """The checks that need no tokenizer. Return the bytes that the request holds until `admit`."""
@@ -104,7 +105,7 @@ class Admission:
             grammar=compile_grammar(structure, self._grammars) if structure else None,
             tiles=tiles,
             fingerprint=sha256(msgpack.encode((prompt, sampling, [tile.digest for tile in tiles]))).digest(),
-            held_bytes=held_bytes + len(text or ""),
+            held_bytes=held_bytes + len(text or "") + sum(map(len, request.images)),
         )
 
     def _screen_images(self, request: Request) -> int:
@@ -150,7 +151,7 @@ class Admission:
             return list(prompt), None
         if isinstance(prompt, str):
             return self._vocabulary.encode(prompt, add_special_tokens=True), prompt
-        text = render_chat(prompt, self._vocabulary, with_images=self._images is not None)
+        text = render_chat(prompt, self._vocabulary, in_parts=self._in_parts)
         self._checked_size(text)
         # The template writes its own BOS.
         return self._vocabulary.encode(text, add_special_tokens=False), self._vocabulary.restore(text)

@@ -23,7 +23,16 @@ def chat_template(vocabulary: Vocabulary) -> str | None:
     return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
 
 
-def render_chat(chat: Chat, vocabulary: Vocabulary, *, with_images: bool = False) -> str:
+def reads_only_parts(vocabulary: Vocabulary) -> bool:
+    """Whether the template loses a message whose content is a plain string, as some image models' do."""
+    probe = Chat(messages=[{"role": "user", "content": "0123456789"}])
+    try:
+        return "0123456789" not in render_chat(probe, vocabulary)
+    except InvalidRequestError:
+        return False
+
+
+def render_chat(chat: Chat, vocabulary: Vocabulary, *, in_parts: bool = False) -> str:
     """Special tokens in the result come from the template alone: those in the messages stay text."""
     if not chat_template(vocabulary):
         raise InvalidRequestError("This model has no chat template, so it takes no messages. Send a prompt.")
@@ -31,7 +40,7 @@ def render_chat(chat: Chat, vocabulary: Vocabulary, *, with_images: bool = False
         raise InvalidRequestError("messages is empty. Send at least one.")
     if reserved := sorted(_RESERVED_KWARGS & chat.chat_template_kwargs.keys()):
         raise InvalidRequestError(f"chat_template_kwargs may not set {', '.join(reserved)}.")
-    messages = [_shaped_message(index, message, with_images) for index, message in enumerate(chat.messages)]
+    messages = [_shaped_message(index, message, in_parts) for index, message in enumerate(chat.messages)]
     messages, tools, kwargs = _defused([messages, chat.tools, chat.chat_template_kwargs], vocabulary, 0)
     try:
         text: str = vocabulary.pretrained.apply_chat_template(
@@ -49,7 +58,7 @@ def render_chat(chat: Chat, vocabulary: Vocabulary, *, with_images: bool = False
     return text
 
 
-def _shaped_message(index: int, message: dict[str, Any], with_images: bool) -> dict[str, Any]:
+def _shaped_message(index: int, message: dict[str, Any], in_parts: bool) -> dict[str, Any]:
     """Text models' templates expect `content` to be one string, and image models' a list of parts."""
     if not isinstance(message.get("role"), str):
         raise InvalidRequestError(f'messages[{index}] needs a "role" that is a string, such as "user".')
@@ -57,14 +66,16 @@ def _shaped_message(index: int, message: dict[str, Any], with_images: bool) -> d
     parts: list[dict[str, str]] = []
     for part in content if isinstance(content, list) else [{"text": content}]:
         match part:
-            case {"type": "image"} if with_images:
+            case {"type": "image"} if in_parts:
                 parts.append({"type": "image"})
+            case {"text": str(text)} if in_parts and parts and parts[-1]["type"] == "text":
+                parts[-1]["text"] += text  # as the template would, but before a special token is looked for
             case {"text": str(text)}:
                 parts.append({"type": "text", "text": text})
             case _:
-                kinds = "text and image parts" if with_images else "text parts: this model takes no images"
+                kinds = "text and image parts" if in_parts else "text parts: this model takes no images"
                 raise InvalidRequestError(f"messages[{index}].content must be a string or a list of {kinds}.")
-    return message | {"content": parts if with_images else "\n".join(part["text"] for part in parts)}
+    return message | {"content": parts if in_parts else "\n".join(part["text"] for part in parts)}
 
 
 def _defused(value: Any, vocabulary: Vocabulary, depth: int) -> Any:

@@ -14,7 +14,7 @@ from ullage.config.settings import Settings
 from ullage.execution.grammars import Grammars
 from ullage.memory.machine import tree_pss_bytes
 from ullage.messages.engine import Exited, LoadFailed, Ready, Report, Start
-from ullage.messages.errors import LoadError, RequestError, UnavailableError
+from ullage.messages.errors import LoadError, OverloadedError, RequestError, UnavailableError
 from ullage.messages.plan import format_plan
 from ullage.messages.requests import Request
 from ullage.messages.status import Health, RequestSummary, Statistics
@@ -111,6 +111,10 @@ class AsyncEngine:
             if self._draining:
                 raise UnavailableError("The model is shutting down. Try another replica.")
             self._supervisor.check_available()
+            if self._group.unsent_bytes > self.limits.max_queued_bytes // 2:
+                raise OverloadedError(
+                    "The engine has yet to read the requests before this one. Try again shortly."
+                )
             return Stream(request, min(timeouts, default=None), self._desk)
         except RequestError as error:
             self._desk.refusals[error.code] += 1

@@ -43,6 +43,11 @@ class EngineGroup:
         except OSError as error:
             self._end(dump_stacks=False, cause=f"rank {len(self._ranks)} could not be started: {error}")
 
+    @property
+    def unsent_bytes(self) -> int:
+        """Commands that a busy or hung engine has not read, those about abandoned requests included."""
+        return len(self._ranks[0].unsent) if self._ending is None else 0
+
     def send(self, command: Command) -> None:
         if self._ending is None:
             data = frame(command)
@@ -117,7 +122,7 @@ class _Rank:
         self.hung_up = False
         self.reports = FrameReader(Report)
         self._receive = receive
-        self._unsent = bytearray()  # bounded by the quota, since it holds each open request at most once
+        self.unsent = bytearray()
         self._stacks = b""
         self._loop = asyncio.get_running_loop()
         with ExitStack() as on_failure, ExitStack() as handed_over:
@@ -147,11 +152,11 @@ class _Rank:
         self._loop.add_reader(self._socket, self._read)
 
     def write(self, data: bytes) -> None:
-        was_idle = not self._unsent
-        self._unsent += data
+        was_idle = not self.unsent
+        self.unsent += data
         if was_idle:
             self._flush()
-            if self._unsent:
+            if self.unsent:
                 self._loop.add_writer(self._socket, self._flush)
 
     def ask_for_stacks(self) -> None:
@@ -190,12 +195,12 @@ class _Rank:
 
     def _flush(self) -> None:
         try:
-            del self._unsent[: self._socket.send(self._unsent)]
+            del self.unsent[: self._socket.send(self.unsent)]
         except BlockingIOError:
             return
         except ConnectionError:
-            self._unsent.clear()  # the reader will see that it has gone
-        if not self._unsent:
+            self.unsent.clear()  # the reader will see that it has gone
+        if not self.unsent:
             self._loop.remove_writer(self._socket)
 
     def _read(self) -> None:

@@ -5,7 +5,7 @@ from io import BytesIO
 
 from PIL import Image, ImageOps
 
-from ullage.config.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+from ullage.config.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 from ullage.messages.errors import InvalidRequestError
 from ullage.serving.validation import check_range
 
@@ -24,7 +24,7 @@ def check_file_size(index: int, file: bytes) -> None:
 
 def open_image(index: int, file: bytes) -> Image.Image:
     """Read the header only."""
-    too_large = f"at most {MAX_IMAGE_PIXELS} pixels are allowed. Scale it down."
+    too_large = f"at most {MAX_IMAGE_PIXELS} pixels are allowed, and {MAX_IMAGE_SIDE} a side. Scale it down."
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(BytesIO(file), formats=_FORMATS)
@@ -34,7 +34,7 @@ def open_image(index: int, file: bytes) -> Image.Image:
         raise InvalidRequestError(
             f"image[{index}] is not a {', '.join(_FORMATS)} file, or is damaged. Send a whole image file."
         ) from None
-    if image.width * image.height > MAX_IMAGE_PIXELS:
+    if image.width * image.height > MAX_IMAGE_PIXELS or max(image.size) > MAX_IMAGE_SIDE:
         raise InvalidRequestError(f"image[{index}] is {image.width} × {image.height}, but {too_large}")
     return image
 

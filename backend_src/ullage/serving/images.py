@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ class ImageReader:
         import transformers
 
         self._vocabulary = vocabulary
-        self._decoding = Lock()  # the plan has room for one picture at a time
         self._options: dict[str, Any] = {"crop_to_patches": True} if spec.family == "internvl" else {}
         try:
             self._processor = getattr(transformers, _PROCESSORS[spec.family]).from_pretrained(
@@ -77,8 +75,7 @@ class ImageReader:
         images = enumerate(files)
         for token in prompt:
             if token == placeholder:
-                with self._decoding:
-                    tiles, layout = self._split(decode_image(*next(images)))
+                tiles, layout = self._split(decode_image(*next(images)))
                 pixels += tiles
                 expanded += layout
             else:

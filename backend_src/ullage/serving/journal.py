@@ -65,7 +65,7 @@ class Entry:
         self.ended = False
         self.started = False  # an engine has computed some of it
         self.cached_token_count = 0
-        self._on_change = on_change
+        self.on_change = on_change
         self._has_unread = False
         wants_scores = admitted.sampling.prompt_logprobs is not None
         self._prompt_scores: list[TokenScore] | None = [] if wants_scores else None
@@ -110,12 +110,12 @@ class Entry:
             sample.extend(delta.tokens, delta.ending)
             self._has_unread = True
             self.ended = bool(sample.finish_reason) and all(other.finish_reason for other in self.samples)
-        self._on_change()
+        self.on_change()
 
     def fail(self, error: RequestError) -> None:
         if not self.ended:
             self.ended, self.error = True, error
-            self._on_change()
+            self.on_change()
 
     def take_update(self) -> Update:
         scores, self._prompt_scores, self._has_unread = self._prompt_scores, None, False

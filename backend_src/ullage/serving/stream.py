@@ -6,13 +6,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass, field
 
 from ullage.messages.errors import RequestCancelledError, RequestError, RequestTimeoutError
 from ullage.messages.requests import Request, Update
 from ullage.messages.status import RequestSummary
-from ullage.serving.admission import Admission
+from ullage.serving.admission import Admission, Admitted
 from ullage.serving.journal import Entry
 from ullage.serving.quota import Quota
 from ullage.serving.supervisor import Supervisor
@@ -36,6 +36,20 @@ class FrontDesk:
     on_finished: Callable[[RequestSummary], None] | None
     slow_lane: asyncio.Lock = field(default_factory=asyncio.Lock)  # keeps a thread free for quick requests
 
+    async def admit(self, request: Request, *, slow: bool) -> Admitted:
+        if not slow:
+            return await self._on_a_thread(request)
+        await self.slow_lane.acquire()
+        # A thread cannot be interrupted, so the lane stays taken even if the request is cancelled.
+        return await asyncio.shield(self._on_a_thread(request, then=self.slow_lane.release))
+
+    def _on_a_thread(
+        self, request: Request, then: Callable[[], None] = lambda: None
+    ) -> "asyncio.Future[Admitted]":
+        work = asyncio.wrap_future(self.admission_threads.submit(self.admission.admit, request))
+        work.add_done_callback(lambda _: then())
+        return work
+
 
 class Stream:
     """Updates until one is `finished`, or a `RequestError`. Read it to the end or cancel it."""
@@ -54,7 +68,9 @@ class Stream:
         self._timer = (
             loop.call_later(timeout_seconds, self._time_out, timeout_seconds) if timeout_seconds else None
         )
-        slow = byte_count > _LARGEST_QUICK_REQUEST_BYTES or request.sampling.structured_outputs is not None
+        slow = byte_count > _LARGEST_QUICK_REQUEST_BYTES or bool(
+            request.images or request.sampling.structured_outputs
+        )
         self._admitting = loop.create_task(self._admit(request, slow))
 
     @property
@@ -86,7 +102,7 @@ class Stream:
 
     def fail(self, error: RequestError) -> None:
         """End the request now, unless it has failed already. What has not been read is dropped."""
-        self._error = self._error or error
+        self._error = self._error or copy(error)  # without its traceback, whose frames hold the request
         self._admitting.cancel()
         if self._entry:
             self._desk.supervisor.end(self._entry, self._error)
@@ -96,9 +112,7 @@ class Stream:
     async def _admit(self, request: Request, slow: bool) -> None:
         desk = self._desk
         try:
-            async with desk.slow_lane if slow else nullcontext():
-                work = desk.admission_threads.submit(desk.admission.admit, request)
-                admitted = await asyncio.wrap_future(work)
+            admitted = await desk.admit(request, slow=slow)
             desk.quota.hold(self, admitted.held_bytes)
             self._entry = Entry(admitted, desk.vocabulary, self._on_change)
             desk.supervisor.submit(self._entry)
@@ -118,7 +132,7 @@ class Stream:
             self.cancel()
             raise
         if self._error:
-            raise self._error
+            raise copy(self._error)
 
     def _take_update(self) -> Update:
         assert self._entry is not None
@@ -164,5 +178,7 @@ class Stream:
 
     def _release(self) -> None:
         self._desk.quota.release(self)
+        if self._entry:  # or the pair would keep its images, outside the quota, until a garbage collection
+            self._entry.on_change = lambda: None
         if self._timer:
             self._timer.cancel()
