@@ -16,6 +16,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
 
 test-deployment: $(INSTALLED)
+	bash .ci/tools
 	$(BIN)/python -m pytest -m deployment tests/deployment $(ARGS)
 
 test-gpu: $(INSTALLED)
