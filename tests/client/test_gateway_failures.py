@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,6 +31,11 @@ def send_raw(http, body, declared_length=None):
     )
     connection.sendall(head.encode() + body)
     return connection
+
+
+def call_with_values(count):
+    function = {"name": "f", "arguments": json.dumps({"a": [0] * count})}
+    return {"role": "assistant", "tool_calls": [{"function": function}]}
 
 
 def image(url):
@@ -98,6 +104,8 @@ def test_one_refused_prompt_fails_its_batch_and_cancels_the_rest(triton, http, s
         ("completions", {"best_of": 3}, "best_of"),
         ("completions", {"prompt": ["a", 1]}, "prompt"),
         ("completions", {"prompt": ["a"] * 257}, "prompt"),
+        ("completions", {"prompt": ["a"] * 256, "guided_regex": "a" * 16_384}, "prompt"),
+        ("chat/completions", {"messages": [call_with_values(400_000)] * 3}, "messages"),
         ("completions", {"prompt": []}, None),
         ("completions", {"prompt": [2**40]}, None),
     ],
@@ -192,6 +200,21 @@ def test_the_key_guards_all_but_health(triton):
             "/v1/completions", json=COMPLETION, headers={"Authorization": "bearer sesame"}
         ).is_success
         assert http.get("/health").is_success
+
+
+def test_health_needs_no_key_so_it_takes_no_body(triton, http):
+    for content in (b"x", iter([b"x"])):  # with a declared length, and chunked
+        assert http.request("GET", "/health", content=content).status_code == 413
+
+
+def test_the_gateway_raises_a_low_limit_on_descriptors(triton):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, hard))
+    try:
+        with running_gateway(triton.url) as (process, _):
+            assert resource.prlimit(process.pid, resource.RLIMIT_NOFILE) == (min(hard, 65_536), hard)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def test_bodies_are_limited_singly_and_together(triton):

@@ -2,12 +2,15 @@
 
 import argparse
 import os
+import resource
 
 import uvicorn
 import uvloop
 
 from ullage_client.client import DEFAULT_URL, AsyncClient
 from ullage_client.gateway.app import create_app
+
+_WANTED_DESCRIPTORS = 65_536
 
 
 def _parse_flags() -> argparse.Namespace:
@@ -22,6 +25,12 @@ def _parse_flags() -> argparse.Namespace:
     parser.add_argument("--max-body-bytes", type=int, default=32 << 20, help="the largest request body")
     parser.add_argument("--drain-seconds", type=int, default=30, help="how long SIGTERM waits for requests")
     return parser.parse_args()
+
+
+def _raise_descriptor_limit() -> None:
+    """Each open request holds a socket, and the usual soft limit of 1,024 is less than an engine admits."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
 
 
 async def _serve(flags: argparse.Namespace) -> None:
@@ -45,6 +54,7 @@ async def _serve(flags: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
+    _raise_descriptor_limit()
     try:
         uvloop.run(_serve(_parse_flags()))
     except KeyboardInterrupt:  # uvicorn raises the signal again once it has drained

@@ -152,7 +152,11 @@ Decoded = TypeVar("Decoded")
 
 
 def decode_json(encoded: bytes | bytearray, kind: type[Decoded]) -> Decoded:
-    _check_structure(encoded)
+    value_count, depth = measure_json(encoded)
+    if value_count > MAX_VALUES:
+        raise FieldError(None, f"The body holds more than {MAX_VALUES} JSON values. Send fewer.")
+    if depth > MAX_NESTING:
+        raise FieldError(None, f"The body is nested more than {MAX_NESTING} levels deep. Flatten it.")
     try:
         return msgspec.json.decode(encoded, type=kind)
     except msgspec.ValidationError as error:
@@ -163,15 +167,18 @@ def decode_json(encoded: bytes | bytearray, kind: type[Decoded]) -> Decoded:
         raise FieldError(None, f"The body is not valid JSON in UTF-8: {error}.") from None
 
 
-def _check_structure(encoded: bytes | bytearray) -> None:
-    """Counts before parsing, because two bytes of JSON can become sixty of Python objects."""
-    too_many = FieldError(None, f"The body holds more than {MAX_VALUES} JSON values. Send fewer.")
+def measure_json(encoded: bytes | bytearray) -> tuple[int, int]:
+    """How many values, and how deep. Two bytes of JSON can become sixty of objects, so ask before parsing.
+
+    Past `MAX_VALUES` it stops early, and both numbers are only lower bounds.
+    """
     unescaped = encoded.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if unescaped.count(b'"') > 2 * MAX_VALUES:
-        raise too_many
+    string_count = unescaped.count(b'"') // 2
+    if string_count > MAX_VALUES:
+        return string_count, 0
     outside_strings = b"".join(bytes(unescaped).split(b'"')[::2])
     steps = outside_strings.translate(_DEPTH_STEPS, _NOT_BRACKETS)
-    if outside_strings.count(b",") + len(steps) // 2 > MAX_VALUES:
-        raise too_many
-    if max(accumulate(memoryview(steps).cast("b")), default=0) > MAX_NESTING:
-        raise FieldError(None, f"The body is nested more than {MAX_NESTING} levels deep. Flatten it.")
+    value_count = max(string_count, outside_strings.count(b",") + len(steps) // 2)
+    if value_count > MAX_VALUES:
+        return value_count, 0
+    return value_count, max(accumulate(memoryview(steps).cast("b")), default=0)

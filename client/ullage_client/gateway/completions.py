@@ -1,6 +1,7 @@
 """`/v1/completions`: batched prompts, echo, and logprobs in the legacy shape."""
 
 import codecs
+import json
 from collections.abc import Sequence
 from typing import cast
 
@@ -8,9 +9,10 @@ from ullage_client.gateway.bodies import CompletionBody, JsonObject
 from ullage_client.gateway.errors import FieldError
 from ullage_client.gateway.options import shared_options
 from ullage_client.replies import EchoedPrompt, Model, Reply, Sample, Token, TokenScore
-from ullage_client.requests import Prompt
+from ullage_client.requests import Options, Prompt
 
 MAX_PROMPTS = 256
+MAX_BATCH_OPTION_BYTES = 4 << 20
 
 
 class CompletionJob:
@@ -34,6 +36,8 @@ class CompletionJob:
             self.options["prompt_logprobs"] = body.prompt_logprobs
         elif body.echo and body.logprobs is not None:
             self.options["prompt_logprobs"] = body.logprobs
+        if len(self.prompts) > 1:
+            _check_repeated_size(self.options, len(self.prompts))
 
     def whole_choice(self, index: int, sample: Sample, reply: Reply) -> JsonObject:
         if not self.keeps_output:
@@ -108,6 +112,17 @@ def _prompts(body: CompletionBody) -> Sequence[Prompt]:
     if len(prompt) > MAX_PROMPTS:
         raise FieldError("prompt", f"`prompt` has {len(prompt)} prompts; the limit is {MAX_PROMPTS}.")
     return cast(list[Prompt], prompt)
+
+
+def _check_repeated_size(options: Options, prompt_count: int) -> None:
+    """Each prompt is a request of its own to Triton, with its own copy of the options."""
+    option_bytes = len(json.dumps(options))
+    if option_bytes * prompt_count > MAX_BATCH_OPTION_BYTES:
+        raise FieldError(
+            "prompt",
+            f"{prompt_count} prompts with {option_bytes} bytes of sampling fields each pass the limit of "
+            f"{MAX_BATCH_OPTION_BYTES} bytes in all. Send fewer prompts in a batch.",
+        )
 
 
 def _label(token: Token) -> str:

@@ -4,7 +4,18 @@ import base64
 import re
 from contextlib import suppress
 
-from ullage_client.gateway.bodies import ImagePart, JsonObject, Message, RefusalPart, ToolCall, decode_json
+import msgspec
+
+from ullage_client.gateway.bodies import (
+    MAX_NESTING,
+    MAX_VALUES,
+    ImagePart,
+    JsonObject,
+    Message,
+    RefusalPart,
+    ToolCall,
+    measure_json,
+)
 from ullage_client.gateway.errors import FieldError
 
 _DATA_URL_HEADER = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -14,6 +25,7 @@ def read_conversation(messages: list[Message]) -> tuple[list[JsonObject], list[b
     """The messages, and the image files that their `{"type": "image"}` parts stand for, in order."""
     conversation = []
     images: list[bytes] = []
+    calls = _CallReader()
     for position, message in enumerate(messages):
         turn: JsonObject = {
             "role": "system" if message.role == "developer" else message.role,
@@ -24,7 +36,7 @@ def read_conversation(messages: list[Message]) -> tuple[list[JsonObject], list[b
         if message.tool_call_id:
             turn["tool_call_id"] = message.tool_call_id
         if message.tool_calls:
-            turn["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
+            turn["tool_calls"] = [calls.read(call) for call in message.tool_calls]
         conversation.append(turn)
     return conversation, images
 
@@ -62,11 +74,29 @@ def _image_file(part: ImagePart, field: str) -> bytes:
         raise FieldError(field, f"An image in `{field}` is not valid base64.") from None
 
 
-def _tool_call(call: ToolCall) -> JsonObject:
-    """Templates expect the arguments as an object. Those of a call that was cut short stay text."""
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        with suppress(FieldError):
-            arguments = decode_json(arguments.encode() or b"{}", dict)
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
+class _CallReader:
+    """Arguments are JSON inside strings, which the body's own count of values did not see."""
+
+    def __init__(self) -> None:
+        self._value_count = 0
+
+    def read(self, call: ToolCall) -> JsonObject:
+        function = {"name": call.function.name, "arguments": self._parsed(call.function.arguments)}
+        return {"id": call.id, "type": "function", "function": function}
+
+    def _parsed(self, arguments: str | JsonObject) -> str | JsonObject:
+        """Templates expect an object. The arguments of a call that was cut short stay text."""
+        if not isinstance(arguments, str):
+            return arguments
+        encoded = arguments.encode() or b"{}"
+        value_count, depth = measure_json(encoded)
+        self._value_count += value_count
+        if self._value_count > MAX_VALUES:
+            message = (
+                f"The tool calls' `arguments` hold more than {MAX_VALUES} JSON values in all. Send fewer."
+            )
+            raise FieldError("messages", message)
+        if depth <= MAX_NESTING:
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(encoded, type=dict)
+        return arguments

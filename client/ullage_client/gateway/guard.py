@@ -29,10 +29,13 @@ class Guard:
         body = scope["body"] = bytearray()
         try:
             headers = Headers(scope=scope)
-            if scope["path"] != "/health":
+            if scope["path"] == "/health":
+                limit_bytes = 0  # a caller with no key must not spend the memory for bodies
+            else:
                 self._check_key(headers.get("authorization", ""))
-            self._check_size(int(headers.get("content-length", 0)))
-            await self._read_into(body, receive)
+                limit_bytes = self._max_body_bytes
+            _check_size(int(headers.get("content-length", 0)), limit_bytes)
+            await self._read_into(body, receive, limit_bytes)
         except UllageError as error:
             await error_response(error)(scope, receive, send)
         except ClientDisconnect:
@@ -52,12 +55,7 @@ class Guard:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise UllageError(message, "invalid_api_key")
 
-    def _check_size(self, body_bytes: int) -> None:
-        if body_bytes > self._max_body_bytes:
-            message = f"The body is larger than the limit of {self._max_body_bytes} bytes. Send less."
-            raise UllageError(message, "request_too_large")
-
-    async def _read_into(self, body: bytearray, receive: Receive) -> None:
+    async def _read_into(self, body: bytearray, receive: Receive, limit_bytes: int) -> None:
         try:
             async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
                 while True:
@@ -65,7 +63,7 @@ class Guard:
                     if message["type"] == "http.disconnect":
                         raise ClientDisconnect
                     piece = message.get("body", b"")
-                    self._check_size(len(body) + len(piece))
+                    _check_size(len(body) + len(piece), limit_bytes)
                     if self._held_bytes + len(piece) > HELD_BODY_COUNT * self._max_body_bytes:
                         raise OverloadedError("Open requests hold all the memory for bodies. Try again soon.")
                     body += piece
@@ -88,3 +86,9 @@ class Guard:
         await asyncio.wait((answer,))
         if not answer.cancelled():
             answer.result()
+
+
+def _check_size(body_bytes: int, limit_bytes: int) -> None:
+    if body_bytes > limit_bytes:
+        message = f"The body is larger than this route's limit of {limit_bytes} bytes. Send less."
+        raise UllageError(message, "request_too_large")

@@ -32,6 +32,7 @@ class CallParser:
         self._names = names
         self._content: list[str] = []
         self._pieces: list[CallPiece] = []
+        self._arguments: list[str] = []  # characters not yet in a piece
         self._held: list[str] = []
         # Between calls
         self._tag = ""  # the end of what is held, as far as it matches an opening or a closing
@@ -50,6 +51,7 @@ class CallParser:
                 self._read_object(char)
             else:
                 self._read_text(char)
+        self._settle_arguments()
         if last and not (self.call_count and "".join(self._held).isspace()):
             self._release()
         content, pieces = "".join(self._content), self._pieces
@@ -82,9 +84,7 @@ class CallParser:
     def _read_object(self, char: str) -> None:
         self._track_depth(char)
         if self._in_arguments:
-            if not self._pieces:
-                self._pieces.append(CallPiece(self.call_count - 1, None, ""))
-            self._pieces[-1].arguments += char
+            self._arguments.append(char)
             self._in_arguments = self._depth > 1
         elif self._announced:
             self._may_close = self._depth == 0
@@ -123,7 +123,15 @@ class CallParser:
         else:
             self._release()
 
+    def _settle_arguments(self) -> None:
+        if self._arguments:
+            if not self._pieces:
+                self._pieces.append(CallPiece(self.call_count - 1, None, ""))
+            self._pieces[-1].arguments += "".join(self._arguments)
+            self._arguments = []
+
     def _announce(self, name: str, arguments: str) -> None:
+        self._settle_arguments()
         self._pieces.append(CallPiece(self.call_count, name, arguments))
         self.call_count += 1
         self._held, self._announced = [], True

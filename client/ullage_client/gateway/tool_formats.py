@@ -1,6 +1,7 @@
 """How a model is told of tools and how it writes a call; and the grammar that forces it to."""
 
 import json
+from itertools import groupby
 
 from msgspec import Struct
 
@@ -83,19 +84,12 @@ def _schema_rule(name: str, schema: JsonObject) -> str:
 def spell_out_tools(conversation: list[JsonObject], tools: list[JsonObject]) -> list[JsonObject]:
     """For a template that knows no tools: they, their calls and their results become plain text."""
     turns: list[JsonObject] = []
-    previous_role = None
-    for turn in conversation:
-        if turn["role"] == "tool":
-            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-            if previous_role == "tool":
-                result = f"{turns.pop()['content']}\n{result}"
-            turns.append({"role": "user", "content": result})
-        elif "tool_calls" in turn and turn["role"] == "assistant":
-            calls = [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in turn["tool_calls"]]
-            turns.append({"role": "assistant", "content": "\n".join(filter(None, [turn["content"], *calls]))})
+    for role, run in groupby(conversation, key=lambda turn: turn["role"]):
+        if role == "tool":
+            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+            turns.append({"role": "user", "content": "\n".join(results)})
         else:
-            turns.append(turn)
-        previous_role = turn["role"]
+            turns += map(_spell_out_calls, run)
     if not tools:
         return turns
     listing = "\n".join(_dumps(tool["function"]) for tool in tools)
@@ -106,6 +100,13 @@ def spell_out_tools(conversation: list[JsonObject], tools: list[JsonObject]) -> 
     if turns[0]["role"] == "system":
         instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *turns]
+
+
+def _spell_out_calls(turn: JsonObject) -> JsonObject:
+    if turn["role"] != "assistant" or "tool_calls" not in turn:
+        return turn
+    calls = [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in turn["tool_calls"]]
+    return {"role": "assistant", "content": "\n".join(filter(None, [turn["content"], *calls]))}
 
 
 def _dumps(value: JsonObject) -> str:
