@@ -125,6 +125,12 @@ def test_structured_outputs_take_each_kind_under_both_names(key, given, kind, so
     assert sampling(**{key: json.dumps(given)}).structured_outputs == StructuredOutput(kind, source)
 
 
+def test_an_older_clients_choice_of_grammar_backend_is_ignored():
+    given = {"regex": "a+", "backend": "outlines"}
+    assert sampling(guided_decoding=given).structured_outputs == StructuredOutput("regex", "a+")
+    assert sampling(guided_decoding={"backend": "outlines"}).structured_outputs is None
+
+
 def test_the_tensor_wins_over_request_parameters_and_stop_strings_add_up():
     call = read(
         parameters={

@@ -23,6 +23,7 @@ from ullage.cli.triton_install import Triton, is_shell_safe, prepare_triton
 from ullage.config.parsing import parse_settings
 from ullage.triton_backend import addresses
 from ullage.triton_backend.control import OVERRIDES_VARIABLE, ROOT_PID_VARIABLE, Status
+from ullage.triton_backend.descriptors import raise_descriptor_limit
 
 
 def _port(help_text: str) -> Any:
@@ -57,6 +58,7 @@ def serve(
     triton_flags = list(arguments or ())
     model = triton_flags.pop(0) if triton_flags and not triton_flags[0].startswith("-") else None
     ports = Ports(http_port, grpc_port, metrics_port, openai_port)
+    raise_descriptor_limit()  # for tritonserver, which inherits it
     children = Children()
     with exit_on_problem(), _scratch_folder() as scratch:
         if triton_flags and not triton_flags[0].startswith("-"):

@@ -35,6 +35,7 @@ class EngineService:
         self._unreadable_count = 0
         self._engine: AsyncEngine | None = None
         self._publisher: asyncio.Task[None] | None = None
+        self._publish_is_queued = False
 
     async def start(self, courier: Courier) -> None:
         self._courier = courier
@@ -43,14 +44,15 @@ class EngineService:
         self._engine = engine = await AsyncEngine.start(
             self._settings, device_index=self._device_index, on_finished=self._record
         )
-        await courier.run(partial(self._metrics.create, engine.limits.max_model_len))
-        await self._publish()
+        courier.run(partial(self._metrics.create, engine.limits.max_model_len))
+        self._publish()
+        await courier.run(lambda: None)  # so that a loaded model has its series
         self._publisher = asyncio.create_task(self._publish_for_ever())
         # A full collection over everything that loading imported would pause every stream.
         gc.collect()
         gc.freeze()
 
-    def status(self) -> Status:
+    async def status(self) -> Status:
         health = _LOADING if self._engine is None else self._engine.health()
         return Status(
             model_name=self._model_name,
@@ -76,24 +78,38 @@ class EngineService:
     async def close(self) -> None:
         if self._publisher is not None:
             self._publisher.cancel()
-        if self._engine is not None:
-            await self._engine.close()
+        if self._engine is None:  # `start` may never have run; with no series yet, this makes no round trip
+            self._metrics.close()
+            return
+        await self._engine.close()
         await self._courier.run(self._metrics.close)
 
     def _record(self, summary: RequestSummary) -> None:
         """Called before the request's last update can be read, so this errand goes ahead of its FINAL."""
         self._courier.run(partial(self._metrics.observe, summary))
 
-    def _publish(self) -> asyncio.Future[bool]:
+    def _publish(self) -> None:
+        """Endings that come together share one errand, which is ahead of all their FINALs.
+
+        No figures are missed: they are stored before the flag is read, and read after it is cleared.
+        """
         assert self._engine is not None
         statistics = self._engine.statistics()
         refusals = Counter(statistics.refusals) + Counter({InvalidRequestError.code: self._unreadable_count})
-        return self._courier.run(partial(self._metrics.publish, statistics, refusals))
+        self._latest_figures = statistics, refusals
+        if not self._publish_is_queued:
+            self._publish_is_queued = True
+            self._courier.run(self._publish_latest)
+
+    def _publish_latest(self) -> None:
+        """On the courier's thread."""
+        self._publish_is_queued = False
+        self._metrics.publish(*self._latest_figures)
 
     async def _publish_for_ever(self) -> None:
         while True:
             await asyncio.sleep(_PUBLISH_INTERVAL_SECONDS)
-            await self._publish()
+            self._publish()
 
 
 def _settings(path: Path) -> Settings:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
 from collections.abc import Coroutine
 from typing import Any, Protocol, TypeVar
@@ -10,12 +11,14 @@ import msgspec
 
 from ullage.triton_backend.addresses import Address, failure_path, find_addresses, has_died
 from ullage.triton_backend.calls import Call, Caller
-from ullage.triton_backend.control import AskStatus, Drain, Status, line_of
+from ullage.triton_backend.control import AskStatus, Drain, Status
 from ullage.triton_backend.courier import Courier
 from ullage.triton_backend.inputs import read_call
-from ullage.triton_backend.relay import MAX_LINE_BYTES, RelayedCaller
+from ullage.triton_backend.relay import MAX_LINE_BYTES, RelayedCaller, write_line
 from ullage.triton_backend.replies import CancellationPoller, TritonCaller
 from ullage.triton_backend.stub import exit_with_server
+
+logger = logging.getLogger("ullage")
 
 T = TypeVar("T")
 
@@ -31,7 +34,7 @@ class Service(Protocol):
 
     async def start(self, courier: Courier) -> None: ...
 
-    def status(self) -> Status: ...
+    async def status(self) -> Status: ...
 
     async def answer(self, call: Call, caller: Caller) -> None:
         """Gives the caller exactly one ending, and never raises."""
@@ -39,7 +42,7 @@ class Service(Protocol):
     async def drain(self, timeout_seconds: float) -> None: ...
 
     async def close(self) -> None:
-        """Also called after a `start` that raised."""
+        """Also called after a `start` that raised, or was never reached."""
 
 
 class Host:
@@ -50,6 +53,7 @@ class Host:
         self._address = address
         self._answers: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Server | None = None
+        # Not uvloop, which calls a reader only once after a reset: a dead engine could go unnoticed.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="ullage-loop", daemon=True)
         self._thread.start()
@@ -57,7 +61,10 @@ class Host:
         try:
             self._wait_for(self._start())
         except BaseException:
-            self._stop()
+            try:
+                self._stop()
+            except Exception:  # it must not take the place of the reason for the failure
+                logger.exception("Cleaning up after a failed load failed too")
             raise
 
     def execute(self, requests: list[Any]) -> None:
@@ -66,7 +73,7 @@ class Host:
 
     def is_ready(self) -> bool:
         try:
-            return self._wait_for(self._status(), _STATUS_TIMEOUT_SECONDS).ready
+            return self._wait_for(self._service.status(), _STATUS_TIMEOUT_SECONDS).ready
         except TimeoutError:
             return False
 
@@ -104,9 +111,6 @@ class Host:
             if address.model_hash == self._address.model_hash and has_died(address):
                 address.path.unlink(missing_ok=True)
 
-    async def _status(self) -> Status:
-        return self._service.status()
-
     def _begin(self, call: Call, sender: Any) -> None:
         self._start_answer(call, TritonCaller(sender, self._courier, self._poller))
 
@@ -121,10 +125,10 @@ class Host:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
             match msgspec.json.decode(await reader.readuntil(b"\n"), type=AskStatus | Drain | Call):
                 case AskStatus():
-                    writer.write(line_of(self._service.status()))
+                    write_line(writer, await self._service.status())
                 case Drain(timeout_seconds):
                     await self._drain(timeout_seconds)
-                    writer.write(line_of(self._service.status()))
+                    write_line(writer, await self._service.status())
                 case call:
                     await self._start_answer(call, RelayedCaller(reader, writer))
 

@@ -5,6 +5,7 @@ would hold one of 32 server threads for each open call.
 """
 
 import asyncio
+import contextlib
 import os
 import random
 
@@ -13,14 +14,21 @@ import msgspec
 from ullage.messages.errors import RequestCancelledError, UnavailableError
 from ullage.triton_backend.addresses import Address, find_addresses, identity_of, short_hash
 from ullage.triton_backend.calls import Call, Caller, Cancellable, Failure, Outputs, failure_of
-from ullage.triton_backend.control import line_of
+from ullage.triton_backend.control import AskStatus, Status, line_of
 
 MAX_LINE_BYTES = 1 << 30  # never reached: both ends are ours, and inputs and replies are bounded
+_READY_TIMEOUT_SECONDS = 1  # well within the time that a probe gives the unary model itself
 
 
 class Answer(msgspec.Struct, frozen=True):
     outputs: Outputs = {}
     failure: Failure | None = None
+
+
+def write_line(writer: asyncio.StreamWriter, message: object) -> None:
+    """The other end may have gone, which is no error."""
+    if not writer.is_closing():
+        writer.write(line_of(message))
 
 
 class RelayedCaller:
@@ -41,10 +49,10 @@ class RelayedCaller:
 
     async def send(self, outputs: Outputs, *, final: bool) -> None:
         assert final, "relayed calls are never streamed"
-        self._writer.write(line_of(Answer(outputs)))
+        write_line(self._writer, Answer(outputs))
 
     async def fail(self, failure: Failure) -> None:
-        self._writer.write(line_of(Answer(failure=failure)))
+        write_line(self._writer, Answer(failure=failure))
 
 
 class _OpenCall:
@@ -76,7 +84,7 @@ async def _exchange(model_name: str, call: Call, caller: Caller) -> Answer:
     open_call = _OpenCall(writer)
     try:
         caller.watch(open_call)
-        writer.write(line_of(call))
+        write_line(writer, call)
         line = await reader.readline()
     except ConnectionError:
         line = b""
@@ -91,12 +99,30 @@ async def _exchange(model_name: str, call: Call, caller: Caller) -> Answer:
 
 async def _connect(model_name: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     for address in _copies_of(model_name):
-        try:
-            with address.short_path() as path:
-                return await asyncio.open_unix_connection(path, limit=MAX_LINE_BYTES)
-        except OSError:
-            continue
+        with contextlib.suppress(OSError):
+            return await _open(address)
     raise UnavailableError(f"The model {model_name}, which this one passes its requests to, is not ready")
+
+
+async def is_ready(model_name: str) -> bool:
+    """Whether some copy of the model says that it takes requests."""
+    return any(await asyncio.gather(*map(_says_ready, _copies_of(model_name))))
+
+
+async def _says_ready(address: Address) -> bool:
+    try:
+        async with asyncio.timeout(_READY_TIMEOUT_SECONDS):
+            reader, writer = await _open(address)
+            with contextlib.closing(writer):
+                write_line(writer, AskStatus())
+                return msgspec.json.decode(await reader.readuntil(b"\n"), type=Status).ready
+    except (OSError, asyncio.IncompleteReadError):  # a timeout is an OSError
+        return False
+
+
+async def _open(address: Address) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    with address.short_path() as path:
+        return await asyncio.open_unix_connection(path, limit=MAX_LINE_BYTES)
 
 
 def _copies_of(model_name: str) -> list[Address]:

@@ -121,6 +121,7 @@ def _structured_output(name: str, value: object) -> StructuredOutput | None:
         raise _wrong_type(name, value, "an object")
     # Clients that dump vLLM's whole dataclass send every other field as null or false.
     given = {kind: source for kind, source in fields.items() if source is not None and source is not False}
+    given.pop("backend", None)  # older clients choose among vLLM's grammar libraries
     match list(given.items()):
         case []:
             return None

@@ -11,6 +11,7 @@ from pathlib import Path
 import triton_python_backend_utils as pb_utils
 
 from ullage.triton_backend.addresses import Address
+from ullage.triton_backend.descriptors import raise_descriptor_limit
 from ullage.triton_backend.utf8 import use_utf8
 
 logger = logging.getLogger("ullage")
@@ -42,6 +43,7 @@ class TritonLogHandler(logging.Handler):
 
 def prepare_stub(model_name: str) -> None:
     use_utf8()
+    raise_descriptor_limit()
     unlink_shared_memory()
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     handler = TritonLogHandler(model_name)

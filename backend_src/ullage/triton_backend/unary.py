@@ -8,7 +8,7 @@ from ullage.triton_backend.control import Status
 from ullage.triton_backend.courier import Courier
 from ullage.triton_backend.host import Service
 from ullage.triton_backend.hosted_model import HostedModel
-from ullage.triton_backend.relay import relay
+from ullage.triton_backend.relay import is_ready, relay
 
 _SUFFIX = "_unary"
 
@@ -27,20 +27,23 @@ class RelayService:
         if not model_name.endswith(_SUFFIX):
             raise LoadError(f"Name this model after the one that it fronts, followed by {_SUFFIX}.")
         self._model_name = model_name
+        self._target_name = model_name.removesuffix(_SUFFIX)
 
-    def status(self) -> Status:
+    async def status(self) -> Status:
+        """Live whatever becomes of the other model, since restarting this one would mend nothing."""
+        ready = await is_ready(self._target_name)
         return Status(
             model_name=self._model_name,
             decoupled=False,
             has_chat_template=False,
             live=True,
-            ready=True,
-            reason="",
+            ready=ready,
+            reason="" if ready else f"The model {self._target_name}, which it fronts, is not ready",
         )
 
     async def answer(self, call: Call, caller: Caller) -> None:
         whole = replace(call, stream=False) if isinstance(call, Generate) else call
-        await relay(self._model_name.removesuffix(_SUFFIX), whole, caller)
+        await relay(self._target_name, whole, caller)
 
     async def start(self, courier: Courier) -> None:
         pass
