@@ -21,7 +21,8 @@ def text_tools():
     tokenizer = Tokenizer(models.BPE({spelling: index for index, spelling in enumerate(SPELLINGS)}, []))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["</s>"])
-    vocabulary = Vocabulary(SimpleNamespace(backend_tokenizer=tokenizer, eos_token_id=EOS), VOCAB_SIZE, ())
+    pretrained = SimpleNamespace(backend_tokenizer=tokenizer, eos_token_id=EOS, chat_template=None)
+    vocabulary = Vocabulary(pretrained, VOCAB_SIZE, ())
     return vocabulary, Grammars(SimpleNamespace(tokenizer_json=vocabulary.json, eos_token_ids=(EOS,)))
 
 
