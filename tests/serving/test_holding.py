@@ -105,3 +105,18 @@ def test_the_first_start_has_a_deadline(tiny_llama, tmp_path, monkeypatch):
 
     with pytest.raises(LoadError, match="not ready in 1 s"):
         asyncio.run(engine.AsyncEngine.start(Settings(model=str(tiny_llama[0]))))
+
+
+def test_responses_are_spaced_only_while_streams_outnumber_cores_and_never_past_the_end(served, monkeypatch):
+    monkeypatch.setattr(served.engine, "_core_count", 1)
+
+    async def gap_with(sample_count):
+        stream = served.stream("abc", n=sample_count, max_tokens=400, ignore_eos=True)
+        await anext(stream)
+        gap_seconds = served.engine.response_gap_seconds()
+        await stream.linger(3600)
+        assert (await anext(stream)).finished
+        return gap_seconds
+
+    assert served.run(gap_with(1)) == 0
+    assert served.run(gap_with(4)) == 4 / 80

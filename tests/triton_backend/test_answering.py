@@ -56,6 +56,7 @@ def run(script, output_names=("text_output",), sampling=None, use_generation_con
     stream, caller, requests = ScriptedStream(script), RecordingCaller(), []
     engine = SimpleNamespace(
         generate=lambda request: requests.append(request) or stream,
+        response_gap_seconds=lambda: 0.0,
         token_bytes=TOKEN_BYTES.get,
         token_text=lambda token_id: TOKEN_BYTES[token_id].decode(errors="replace"),
         checkpoint=SimpleNamespace(sampling_defaults={"temperature": 0.6, "top_k": 20}),

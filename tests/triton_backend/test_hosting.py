@@ -10,10 +10,11 @@ from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 
+from ullage.config.environment import ROOT_PID_VARIABLE
 from ullage.messages.errors import LoadError
 from ullage.triton_backend import descriptors
 from ullage.triton_backend.addresses import RUNTIME_FOLDER_VARIABLE, Address, own_address
-from ullage.triton_backend.control import ROOT_PID_VARIABLE, Status, ask_status
+from ullage.triton_backend.control import Status, ask_status
 from ullage.triton_backend.courier import Courier
 
 

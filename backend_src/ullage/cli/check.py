@@ -130,8 +130,15 @@ def _check_graphs_of_one_layer(whole: Blueprint, memory: DeviceMemory) -> CheckR
     return check_graphs(runner, caches, capture_cuda_graph, blueprint.limits)
 
 
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # the CPU image leaves the GPU compiler out
+        return "absent"
+
+
 def _machine() -> Iterator[tuple[str, str]]:
-    yield "versions", ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES)
+    yield "versions", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
     yield "system", f"Python {platform.python_version()} on {platform.platform()}"
     processor = _line_of("/proc/cpuinfo", "model name") or platform.machine()
     vectors = torch.backends.cpu.get_cpu_capability()

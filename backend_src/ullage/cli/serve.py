@@ -20,9 +20,10 @@ from ullage.cli.problems import CommandError, exit_on_problem
 from ullage.cli.repository import DEFAULT_MODEL_NAME, repository_files, settings_values, write_files
 from ullage.cli.supervision import DRAIN_MARGIN_SECONDS, Supervisor
 from ullage.cli.triton_install import Triton, is_shell_safe, prepare_triton
+from ullage.config.environment import OVERRIDES_VARIABLE, ROOT_PID_VARIABLE
 from ullage.config.parsing import parse_settings
 from ullage.triton_backend import addresses
-from ullage.triton_backend.control import OVERRIDES_VARIABLE, ROOT_PID_VARIABLE, Status
+from ullage.triton_backend.control import Status
 from ullage.triton_backend.descriptors import raise_descriptor_limit
 
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from ullage.config.settings import Settings
 from ullage.execution.grammars import Grammars
-from ullage.memory.machine import tree_pss_bytes
+from ullage.memory.cgroups import Cgroups
+from ullage.memory.machine import tree_pss_bytes, usable_core_count
 from ullage.messages.engine import Exited, LoadFailed, Ready, Report, Start
 from ullage.messages.errors import LoadError, OverloadedError, RequestError, UnavailableError
 from ullage.messages.plan import format_plan
@@ -32,6 +33,8 @@ FIRST_START_SECONDS = 1800.0  # after the download; it covers reading the weight
 _LEAST_RESTART_SECONDS = 120.0
 _LEAST_STEP_SECONDS = 30.0
 _SLOWDOWN_ALLOWED = 20  # a busy machine can be this many times slower than the profiled one and not be hung
+_RESPONSES_PER_CORE_SECOND = 80
+_LONGEST_GAP_SECONDS = 0.1
 _TICK_SECONDS = 0.25
 _MEMORY_READING_SECONDS = 15.0
 _ADMISSION_THREADS = 2  # so that one huge prompt or grammar keeps nobody waiting
@@ -100,6 +103,7 @@ class AsyncEngine:
             on_finished,
         )
         self._draining = False
+        self._core_count = usable_core_count(Cgroups())
         self._host_bytes = ready.plan.measured_bytes or 0
         watches = [self._watch_deadlines(), *([self._watch_memory()] if ready.plan.device == "cpu" else [])]
         self._watches = [asyncio.create_task(watch) for watch in watches]
@@ -119,6 +123,16 @@ class AsyncEngine:
         except RequestError as error:
             self._desk.refusals[error.code] += 1
             raise
+
+    def response_gap_seconds(self) -> float:
+        """How long a stream should wait between responses, so that sending them does not starve the model.
+
+        A response costs about a millisecond on its way to a client, and on CPU that comes out of the steps.
+        """
+        stream_count = self._supervisor.occupancy.running_count
+        if self._supervisor.plan.device != "cpu" or stream_count <= self._core_count:
+            return 0.0
+        return min(_LONGEST_GAP_SECONDS, stream_count / (_RESPONSES_PER_CORE_SECOND * self._core_count))
 
     def health(self) -> Health:
         return (

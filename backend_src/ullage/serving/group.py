@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 import psutil
 from msgspec import json
 
+from ullage.config.environment import ROOT_PID_VARIABLE
 from ullage.messages.engine import Command, Exited, Placement, Report, Start
 from ullage.messages.framing import FrameReader, frame
 from ullage.serving.interpreter import interpreter
@@ -28,7 +29,7 @@ _READ_BYTES = 1 << 16
 
 
 def root_pid() -> int:
-    return int(os.environ.get("ULLAGE_ROOT_PID") or os.getpid())
+    return int(os.environ.get(ROOT_PID_VARIABLE) or os.getpid())
 
 
 class EngineGroup:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 
@@ -63,6 +64,7 @@ class Stream:
         self._error: RequestError | None = None
         self._exhausted = False
         self._changed = asyncio.Event()
+        self._ended = asyncio.Event()
         self._arrived_at = time.monotonic()
         self._started_at = self._first_token_at = 0.0
         self._timer = (
@@ -95,6 +97,12 @@ class Stream:
         """Wait for the end, and return all that has not been read."""
         await self._until(lambda entry: entry.ended)
         return self._take_update()
+
+    async def linger(self, seconds: float) -> None:
+        """Let tokens gather for this long, or until the request ends."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._ended.wait()
 
     def cancel(self) -> None:
         if not self._exhausted:
@@ -146,6 +154,8 @@ class Stream:
         entry = self._entry
         assert entry is not None
         self._changed.set()
+        if entry.ended:
+            self._ended.set()
         if entry.error:
             self._error = self._error or entry.error
             self._release()

@@ -57,6 +57,8 @@ async def _generate(
             async for update in stream:
                 await deliver(update, first=first)
                 first = False
+                if gap_seconds := engine.response_gap_seconds():
+                    await stream.linger(gap_seconds)
         else:
             await deliver(await stream.result(), first=True)
     finally:

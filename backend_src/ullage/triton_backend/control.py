@@ -1,4 +1,4 @@
-"""How the `ullage` command speaks to a stub: by its environment, then by a line of JSON each way."""
+"""How the `ullage` command speaks to a stub: a line of JSON each way."""
 
 import socket
 
@@ -6,9 +6,6 @@ import msgspec
 from msgspec import Struct
 
 from ullage.triton_backend.addresses import Address
-
-OVERRIDES_VARIABLE = "ULLAGE_SETTING_FLAGS"  # a JSON object, laid over every model.json
-ROOT_PID_VARIABLE = "ULLAGE_ROOT_PID"  # the top of the process tree that `memory_limit` covers
 
 
 class AskStatus(Struct, frozen=True, tag=True):

@@ -8,6 +8,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from ullage.config.environment import OVERRIDES_VARIABLE, ROOT_PID_VARIABLE
 from ullage.config.parsing import parse_settings, read_values
 from ullage.config.settings import Settings
 from ullage.messages.errors import InvalidRequestError, LoadError, UnavailableError
@@ -15,7 +16,7 @@ from ullage.messages.status import Health, RequestSummary
 from ullage.serving.engine import AsyncEngine
 from ullage.triton_backend.answering import answer
 from ullage.triton_backend.calls import Call, Caller, Unreadable, failure_of
-from ullage.triton_backend.control import OVERRIDES_VARIABLE, ROOT_PID_VARIABLE, Status
+from ullage.triton_backend.control import Status
 from ullage.triton_backend.courier import Courier
 from ullage.triton_backend.metrics import Metrics, enabled_prefixes
 from ullage.triton_backend.stub import warn_of_small_shared_memory
