@@ -18,7 +18,7 @@ from benchmarks.workloads import BenchmarkError, Shape, run_shape
 API_PORT, SPARE_PORT = "{api port}", "{spare port}"
 MODEL_ID = "llm"
 _START_TIMEOUT_SECONDS = 600
-_IDLE_SECONDS = 4
+_IDLE_SECONDS = 15  # long enough to take in work that recurs only now and then
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,17 @@ class Kernels(ABC):
     def __init__(self, bounds: Bounds, scratch: Reserve) -> None:
         self.bounds = bounds
 
+    def record(self, issue: Callable[[], None]) -> Callable[[], None]:
+        """Return a way to make the calls that `issue` makes to this set again, with less work on the host.
+
+        `issue` must do nothing else, and the buffers that it passes must stay where they are.
+        """
+        return issue
+
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor) -> None:
+        """out[i] = source[indices[i]]."""
+        torch.index_select(source, 0, indices, out=out)
+
     @abstractmethod
     def matrix(
         self, reserve: Reserve, name: str, shape: tuple[int, int], *, bias: bool = False, gated: bool = False

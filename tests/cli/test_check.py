@@ -88,3 +88,8 @@ def test_a_missing_gpu_is_said_after_the_versions(run, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     message, report = run("--device", "cuda")
     assert "needs 1 GPU(s)" in message and "versions" in report
+
+
+def test_a_package_that_is_not_installed_is_reported_as_absent(run, monkeypatch):
+    monkeypatch.setattr(check_module, "_PACKAGES", ("torch", "no-such-package"))
+    assert "no-such-package absent" in run("--device", "cpu")[1]

@@ -21,7 +21,7 @@ _HELP: dict[str, tuple[str | None, str]] = {
     "quantization": ("TYPE", "int8 quantises the weights as they load."),
     "tensor_parallel_size": ("N", "Ranks to split the model over."),
     "cpu_threads": ("N", "Threads for each rank's CPU kernels."),
-    "enforce_eager": (None, "Capture no CUDA graphs."),
+    "enforce_eager": (None, "Capture no CUDA graphs, and record no CPU steps."),
     "memory_limit": ("SIZE", "The most memory to use, such as 3GiB: of the process tree, or of each GPU."),
     "gpu_memory_utilization": ("FRACTION", "The share of each GPU's memory to use."),
     "block_size": ("TOKENS", "Tokens in a KV block."),

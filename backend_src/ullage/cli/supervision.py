@@ -13,7 +13,7 @@ from ullage.triton_backend.addresses import find_addresses, has_died, identity_o
 from ullage.triton_backend.control import Drain, Status, ask_status, put_question
 
 _START_POLL_SECONDS = 0.1
-_WATCH_POLL_SECONDS = 0.25
+_WATCH_POLL_SECONDS = 0.5
 _STOP_POLL_SECONDS = 0.05
 _PORTS_SECONDS = 2
 _GATEWAY_CONNECT_SECONDS = 10

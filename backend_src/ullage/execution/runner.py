@@ -37,14 +37,14 @@ class ModelRunner:
     def asynchronous(self) -> bool:
         return self._ids.is_cuda
 
-    def attach(self, caches: list[Tensor], capture: Capture | None) -> None:
-        """Use this KV pool. Graphs hold its addresses, so they are captured now."""
+    def attach(self, caches: list[Tensor], capture: Capture | None, largest: int | None = None) -> None:
+        """Use this KV pool. Graphs, of up to `largest` sequences, hold its addresses and are captured now."""
         self.detach()  # dropping a graph after the next is captured would free their shared cuBLAS workspace
         self._caches = caches
         if capture is None:
             return
-        replays = {}
-        for size in reversed(bucket_sizes(self._limits.max_num_seqs)):
+        replays, most = {}, self._limits.max_num_seqs
+        for size in reversed(bucket_sizes(min(largest or most, most))):
             replays[size] = capture(partial(self._compute, self._inputs.upload([self._padding] * size), []))
         self._graphs = DecodeGraphs(replays)
 
@@ -80,8 +80,8 @@ class ModelRunner:
             shape.longest_chunk,
         )
         history = self._slots.sampler.history.view(-1)
-        ids = torch.index_select(history, 0, inputs.history_indices[tokens], out=self._ids[tokens])
-        embedded = self.decoder.embed(ids, batch)
+        self._kernels.gather(history, inputs.history_indices[tokens], self._ids[tokens])
+        embedded = self.decoder.embed(self._ids[tokens], batch)
         if self.tiles:
             self.tiles.overwrite(embedded, tiles)
         hidden = self.decoder.forward(embedded, batch, self._caches)
@@ -89,8 +89,7 @@ class ModelRunner:
         # Logits are as wide as the vocabulary, so they exist only a few rows at a time.
         for first in range(0, shape.row_count, len(self._logit_inputs)):
             rows = slice(first, min(first + len(self._logit_inputs), shape.row_count))
-            chosen = torch.index_select(
-                hidden, 0, inputs.row_tokens[rows], out=self._logit_inputs[: rows.stop - first]
-            )
+            chosen = self._logit_inputs[: rows.stop - first]
+            self._kernels.gather(hidden, inputs.row_tokens[rows], chosen)
             logits = self.decoder.logits(chosen)
             self._kernels.sample(logits, inputs.rows[rows], self._slots.sampler, self._results.rows(rows))

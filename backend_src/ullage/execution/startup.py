@@ -18,6 +18,8 @@ from ullage.memory.ladder import climb_ladder
 from ullage.memory.profiler import profile, warm_up
 from ullage.messages.plan import MemoryPlan
 
+_LARGEST_RECORDED_BATCH = 2  # on CPU: larger batches would be padded, and hide their Python anyway
+
 
 @dataclass(frozen=True)
 class ReadyRunner:
@@ -61,6 +63,8 @@ def start_runner(blueprint: Blueprint, memory: DeviceMemory, frozen_plan: Memory
     runner.attach(caches, capture)
     if capture:
         warm_up(runner, plan.limits)  # dropping the profile's graphs freed cuBLAS's workspaces
+    elif blueprint.settings.tensor_parallel_size == 1 and not blueprint.settings.enforce_eager:
+        runner.attach(caches, runner.decoder.kernels.record, _LARGEST_RECORDED_BATCH)
     gc.collect()
     gc.freeze()  # a full collection would otherwise walk torch's objects in the middle of a step
     return ReadyRunner(runner, replace(plan, measured_bytes=_used_bytes(memory)), slowest_seconds)

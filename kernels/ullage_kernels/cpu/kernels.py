@@ -1,7 +1,9 @@
 """The CPU kernel set: reserves layouts and scratch, and describes each call to its compiled kernel."""
 
 import logging
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +29,7 @@ class CpuKernels(Kernels):
     def __init__(self, bounds: Bounds, scratch: Reserve) -> None:
         super().__init__(bounds, scratch)
         self._scratch: list[Tensor] = []
+        self._recording: list[tuple[Callable[[Any], None], Any]] | None = None
 
         def address(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> int:
             self._scratch.append(scratch(name, shape, dtype))
@@ -53,6 +56,21 @@ class CpuKernels(Kernels):
             shape = bounds.thread_count, padded_size
             self._scores = address("sampler scratch", shape, torch.float32)
             self._counts = address("sampler scratch", shape, torch.int32)
+
+    def record(self, issue: Callable[[], None]) -> Callable[[], None]:
+        """Describing some 240 jobs is most of the Python in a decode step, and they never change."""
+        self._recording = calls = []
+        issue()
+        self._recording = None
+
+        def replay() -> None:
+            for code, job in calls:
+                code(job)
+
+        return replay
+
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor) -> None:
+        self._run(lambda tensors: Kernels.gather(self, *tensors), (source, indices, out))
 
     def matrix(
         self, reserve: Reserve, name: str, shape: tuple[int, int], *, bias: bool = False, gated: bool = False
@@ -104,7 +122,7 @@ class CpuKernels(Kernels):
             first_id,
             scale,
         )
-        compiled(panels.look_up, table.values.dtype)(job)
+        self._run(compiled(panels.look_up, table.values.dtype), job)
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         self._normalize(x, 0, norm, out)
@@ -131,7 +149,7 @@ class CpuKernels(Kernels):
             0,
             self._crew.board,
         )
-        compiled(caching.rotate_and_cache, self.bounds.kv_dtype)(job)
+        self._run(compiled(caching.rotate_and_cache, self.bounds.kv_dtype), job)
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: Tensor, out: Tensor) -> None:
         pages = self._pages(qkv, batch, cache)
@@ -149,7 +167,7 @@ class CpuKernels(Kernels):
             self._summaries,
             self._crew.board,
         )
-        compiled(attending.attend, self.bounds.kv_dtype)(job)
+        self._run(compiled(attending.attend, self.bounds.kv_dtype), job)
 
     def sample(self, logits: Tensor, rows: Tensor, tables: SamplerTables, out: SampleResults) -> None:
         assert rows.shape[0] <= self.bounds.sampler_rows
@@ -179,7 +197,7 @@ class CpuKernels(Kernels):
             self._counts,
             self._crew.board,
         )
-        compiled(sampler.sample)(job)
+        self._run(compiled(sampler.sample), job)
 
     @cached_property
     def _crew(self) -> Crew:
@@ -187,6 +205,11 @@ class CpuKernels(Kernels):
             "CPU kernels: %d threads, %d lanes a vector, for %s", self.bounds.thread_count, LANES, NAME
         )
         return Crew(self.bounds.thread_count)
+
+    def _run(self, code: Callable[[Any], None], job: Any) -> None:
+        code(job)
+        if self._recording is not None:
+            self._recording.append((code, job))
 
     def _normalize(self, x: Tensor, update: int, norm: Norm, out: Tensor) -> None:
         token_count, width = x.shape
@@ -201,7 +224,7 @@ class CpuKernels(Kernels):
             norm.epsilon,
             self._crew.board,
         )
-        compiled(norms.normalize)(job)
+        self._run(compiled(norms.normalize), job)
 
     def _multiply(self, x: Tensor, matrix: Matrix, activation: int, out: Tensor) -> None:
         token_count, columns = x.shape
@@ -224,7 +247,7 @@ class CpuKernels(Kernels):
             self._steps,
             self._crew.board,
         )
-        compiled(linear.multiply, matrix.values.dtype)(job)
+        self._run(compiled(linear.multiply, matrix.values.dtype), job)
 
     def _pages(self, qkv: Tensor, batch: Batch, cache: Tensor) -> caching.Pages:
         bounds = self.bounds
