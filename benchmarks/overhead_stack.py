@@ -10,7 +10,7 @@ from benchmarks.soak_server import DEFAULT_MODEL, private_server
 from benchmarks.workloads import WORKLOADS, Workload, run_shape
 from ullage.config.settings import Settings
 
-_ROUND_COUNTS = {"A": 9, "B": 5}
+_ROUND_COUNTS = {"A": 11, "B": 5}
 
 
 def _served(url: str, workload: Workload) -> float:

@@ -49,7 +49,7 @@ def resolve_limits(settings: Settings, checkpoint: Checkpoint, device: DeviceKin
     on_cpu = device == "cpu"
     vision = checkpoint.vision
     sequence_count = settings.max_num_seqs or (64 if on_cpu else 256)
-    # Running streams wait for one chunk of a newcomer's prompt. A CPU is near its peak rate by 256 tokens.
+    # Running streams wait for one chunk of a newcomer's prompt, and a CPU gains nothing from a larger one.
     token_budget = settings.max_num_batched_tokens or max(
         256 if on_cpu else 8192, sequence_count + (vision.tokens_per_tile if vision else 0)
     )
