@@ -20,6 +20,8 @@ from ullage_kernels.interface import Activation, Attention, Batch, Bounds, Kerne
 from ullage_kernels.quantization import GROUP_SIZE, group_count, quantize
 from ullage_kernels.sampling_tables import SampleResults, SamplerTables
 
+_Call = tuple[Callable[[Any], None], Any]  # compiled code, and its job
+
 
 class CpuKernels(Kernels):
     """Each kernel is compiled, or read from the cache, at its first call. One thread may call at a time."""
@@ -29,7 +31,7 @@ class CpuKernels(Kernels):
     def __init__(self, bounds: Bounds, scratch: Reserve) -> None:
         super().__init__(bounds, scratch)
         self._scratch: list[Tensor] = []
-        self._recording: list[tuple[Callable[[Any], None], Any]] | None = None
+        self._recording: list[_Call] | None = None
 
         def address(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> int:
             self._scratch.append(scratch(name, shape, dtype))
@@ -59,7 +61,8 @@ class CpuKernels(Kernels):
 
     def record(self, issue: Callable[[], None]) -> Callable[[], None]:
         """Describing some 240 jobs is most of the Python in a decode step, and they never change."""
-        self._recording = calls = []
+        calls: list[_Call] = []
+        self._recording = calls
         issue()
         self._recording = None
 
