@@ -63,7 +63,7 @@ def test_the_model_and_the_kernels_are_kept_on_the_cache_volume(pod, image):
 
 
 def test_the_start_warns_of_nothing(pod):
-    """Such as a small /dev/shm, an unusable cache or a missing libgomp."""
+    """Such as a small /dev/shm or an unusable cache."""
     assert re.findall(r"^[WE]\d{4} .*\[llm\].*", pod.log, re.MULTILINE) == []
 
 

@@ -23,8 +23,9 @@ class SettingsError(ValueError):
     """The message names the source, the key and the remedy of each problem."""
 
 
-def read_settings(path: Path) -> Settings:
-    return parse_settings(read_values(path), str(path))
+def read_settings(path: Path, flags: Mapping[str, object] | None = None) -> Settings:
+    source = f"{path} with the command line's flags" if flags else str(path)
+    return parse_settings({**read_values(path), **(flags or {})}, source)
 
 
 def read_values(path: Path) -> dict[str, object]:

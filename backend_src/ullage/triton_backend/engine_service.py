@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ullage.config.environment import OVERRIDES_VARIABLE, ROOT_PID_VARIABLE
-from ullage.config.parsing import parse_settings, read_values
+from ullage.config.parsing import read_settings
 from ullage.config.settings import Settings
 from ullage.messages.errors import InvalidRequestError, LoadError, UnavailableError
 from ullage.messages.status import Health, RequestSummary
@@ -28,7 +28,7 @@ _LOADING = Health(live=True, ready=False, reason="The model is loading")
 class EngineService:
     def __init__(self, args: dict[str, str], settings_path: Path) -> None:
         self._model_name = args["model_name"]
-        self._settings = _settings(settings_path)
+        self._settings = read_settings(settings_path, json.loads(os.environ.get(OVERRIDES_VARIABLE, "{}")))
         self._device_index = _device_index(args, self._settings)
         parameters = json.loads(args["model_config"]).get("parameters", {})
         prefixes = enabled_prefixes(parameters.get("REPORT_CUSTOM_METRICS", {}).get("string_value", ""))
@@ -111,12 +111,6 @@ class EngineService:
         while True:
             await asyncio.sleep(_PUBLISH_INTERVAL_SECONDS)
             self._publish()
-
-
-def _settings(path: Path) -> Settings:
-    overrides = json.loads(os.environ.get(OVERRIDES_VARIABLE, "{}"))
-    source = f"{path} with the command line's flags" if overrides else str(path)
-    return parse_settings(read_values(path) | overrides, source)
 
 
 def _device_index(args: dict[str, str], settings: Settings) -> int:
