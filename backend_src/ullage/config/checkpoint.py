@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ullage.config.vision import VisionSpec
+from ullage.config.vision import Activation, VisionSpec
 
 
 class Rope(Struct, frozen=True, kw_only=True):
@@ -63,7 +63,7 @@ class DecoderSpec(Struct, frozen=True, kw_only=True):
     max_positions: int
 
     attention: tuple[AttentionSpec, ...] = (AttentionSpec(),)  # repeated over the layers
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
+    activation: Activation = "silu"
     gated_mlp: bool = True
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # "rms_plus_one" stores its weights less one
     norm_epsilon: float = 1e-6

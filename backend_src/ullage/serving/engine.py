@@ -127,7 +127,7 @@ class AsyncEngine:
     def response_gap_seconds(self) -> float:
         """How long a stream should wait between responses, so that sending them does not starve the model.
 
-        A response costs about a millisecond on its way to a client, and on CPU that comes out of the steps.
+        Each response takes processor time on its way to a client, and on CPU that comes out of the steps.
         """
         stream_count = self._supervisor.occupancy.running_count
         if self._supervisor.plan.device != "cpu" or stream_count <= self._core_count:
