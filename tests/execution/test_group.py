@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.server import wait_until
 from ullage.messages.engine import Exited
 from ullage.serving import group as groups
 from ullage.serving.group import EngineGroup
@@ -23,20 +24,50 @@ os.write(json.loads(sys.argv[1])["stub_descriptor"], frame(SealReport(1, 0)) + f
 time.sleep(60)
 """
 
+BUSY_RANK = """
+import os, signal, sys, threading, time, types
+from ullage.execution import process
 
-def ending_of(size, disturb=None, listener=None):
-    """`disturb` is given the ranks' processes once they can dump their stacks."""
+def wait(depth):
+    return wait(depth - 1) if depth else time.sleep(60)
+
+def run_rank(placement):
+    for _ in range(20):  # their stacks, which come first, are more than a pipe holds
+        threading.Thread(target=wait, args=(80,), daemon=True).start()
+    signal.signal(signal.SIGUSR2, lambda *_: None)
+    while True:
+        pass
+
+sys.modules["ullage.execution.engine"] = types.SimpleNamespace(run_rank=run_rank)
+process.main()
+"""
+
+
+@pytest.fixture
+def ranks_run(tmp_path, monkeypatch):
+    def install(source):
+        (tmp_path / "scripted_rank.py").write_text(source)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+        monkeypatch.setattr(groups, "ENGINE_MODULE", "scripted_rank")
+
+    return install
+
+
+def ending_of(size, disturb=None, listener=None, once_caught=signal.SIGUSR1):
+    """`disturb` is given the group and its processes once they all have a handler for that signal."""
 
     async def run():
         this, events = psutil.Process(), asyncio.Queue()
         children, descriptor_count = set(this.children()), this.num_fds()
-        EngineGroup(size, lambda event: (events.put_nowait if isinstance(event, Exited) else listener)(event))
+        group = EngineGroup(
+            size, lambda event: (events.put_nowait if isinstance(event, Exited) else listener)(event)
+        )
         async with asyncio.timeout(60):
             if disturb:
                 ranks = sorted(set(this.children()) - children, key=lambda rank: rank.cmdline())
-                while not all(catches(rank, signal.SIGUSR1) for rank in ranks):
+                while not all(catches(rank, once_caught) for rank in ranks):
                     await asyncio.sleep(0.02)
-                disturb(ranks)
+                disturb(group, ranks)
             event = await events.get()
         assert set(this.children()) <= children and this.num_fds() <= descriptor_count and events.empty()
         return event.reason
@@ -50,7 +81,7 @@ def catches(process, number):
 
 
 def test_a_crash_names_the_rank_and_logs_its_stacks(caplog):
-    def crash(ranks):
+    def crash(_, ranks):
         ranks[1].rlimit(resource.RLIMIT_CORE, (0, 0))
         ranks[1].send_signal(signal.SIGSEGV)
 
@@ -58,9 +89,23 @@ def test_a_crash_names_the_rank_and_logs_its_stacks(caplog):
     assert "The stacks of rank 1" in caplog.text and "process.py" in caplog.text
 
 
+def test_a_stopped_rank_gives_its_whole_stack_from_the_thread_that_runs_it(ranks_run, caplog):
+    def stop_and_kill(group, ranks):
+        for rank in ranks:
+            rank.suspend()
+        wait_until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
+        group.kill(dump_stacks=True)
+
+    ranks_run(BUSY_RANK)
+    assert ending_of(4, stop_and_kill, once_caught=signal.SIGUSR2).count("was stopped by a signal") == 4
+    dumps = [message.partition("Current thread")[2] for message in caplog.messages]
+    assert len(dumps) == 4 and all(" in run_rank" in dump and " in wait" not in dump for dump in dumps)
+
+
 def test_a_signal_without_a_name_is_reported_by_number():
     number = signal.SIGRTMIN + 3
-    assert ending_of(1, lambda ranks: ranks[0].send_signal(number)) == f"rank 0 was killed by signal {number}"
+    reason = ending_of(1, lambda _, ranks: ranks[0].send_signal(number))
+    assert reason == f"rank 0 was killed by signal {number}"
 
 
 @pytest.mark.parametrize(
@@ -79,10 +124,8 @@ def test_a_system_that_is_out_of_descriptors_ends_the_group(monkeypatch, module,
     assert ending_of(2) == f"rank {rank} could not be started: [Errno 24] Too many open files"
 
 
-def test_nothing_is_delivered_after_a_report_that_could_not_be_handled(tmp_path, monkeypatch):
-    (tmp_path / "talkative_rank.py").write_text(TALKATIVE_RANK)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(groups, "ENGINE_MODULE", "talkative_rank")
+def test_nothing_is_delivered_after_a_report_that_could_not_be_handled(ranks_run):
+    ranks_run(TALKATIVE_RANK)
     delivered = []
 
     def listener(report):

@@ -25,7 +25,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     stack_pipe = int(sys.argv[2])  # on a shared stderr the ranks' stacks would be mixed, and nameless
     faulthandler.enable(stack_pipe)
-    faulthandler.register(signal.SIGUSR1, stack_pipe)  # the supervisor asks for the stacks of a hung rank
+    # The supervisor asks for the stacks of a hung rank. It has them all when the signal goes on to kill it.
+    faulthandler.register(signal.SIGUSR1, stack_pipe, chain=True)
     logging.basicConfig(format=f"[ullage rank {placement.rank}] %(levelname)s %(message)s")
     logging.getLogger("ullage").setLevel(logging.INFO)
 

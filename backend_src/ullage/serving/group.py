@@ -1,6 +1,7 @@
 """The engine's processes, one per rank: started together, watched together and killed as one."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import signal
@@ -22,7 +23,6 @@ logger = logging.getLogger("ullage")
 
 ENGINE_MODULE = "ullage.execution.process"
 _STACK_DUMP_SECONDS = 3.0  # a rank that is stuck in a driver never answers
-_LAST_LINES_SECONDS = 0.1
 _REAP_SECONDS = 30.0  # a process stuck in a driver cannot die; its replacement must not wait for ever
 _POLL_SECONDS = 0.02
 _READ_BYTES = 1 << 16
@@ -100,8 +100,7 @@ class EngineGroup:
         if dump_stacks:
             for rank in ranks:
                 rank.ask_for_stacks()
-            await _until(lambda: all(rank.stacks() or rank.hung_up for rank in ranks), _STACK_DUMP_SECONDS)
-            await asyncio.sleep(_LAST_LINES_SECONDS)
+            await _until(lambda: all(rank.hung_up for rank in ranks), _STACK_DUMP_SECONDS)
         for rank in ranks:
             rank.kill()
         await _until(lambda: all(rank.process.poll() is not None for rank in ranks), _REAP_SECONDS)
@@ -151,6 +150,7 @@ class _Rank:
         os.set_blocking(self._stack_pipe, False)
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket, self._read)
+        self._loop.add_reader(self._stack_pipe, self._read_stacks)
 
     def write(self, data: bytes) -> None:
         was_idle = not self.unsent
@@ -161,13 +161,14 @@ class _Rank:
                 self._loop.add_writer(self._socket, self._flush)
 
     def ask_for_stacks(self) -> None:
-        self.process.send_signal(signal.SIGUSR1)
-        self.process.send_signal(signal.SIGCONT)
+        """The rank dumps them and dies. Its main thread must do it: another would read moving frames."""
+        if self.process.returncode is None:
+            _signal_main_thread(self.process.pid, signal.SIGUSR1)
+            os.kill(self.process.pid, signal.SIGCONT)
 
     def stacks(self) -> str:
         """What the rank has dumped so far, on request or as it crashed."""
-        with suppress(BlockingIOError):
-            self._stacks += os.read(self._stack_pipe, _READ_BYTES)
+        self._read_stacks()
         return self._stacks.decode(errors="replace").rstrip()
 
     def kill(self) -> None:
@@ -179,6 +180,7 @@ class _Rank:
 
     def close(self) -> None:
         self._socket.close()
+        self._loop.remove_reader(self._stack_pipe)
         os.close(self._stack_pipe)
 
     def is_stopped(self) -> bool:
@@ -204,6 +206,12 @@ class _Rank:
         if not self.unsent:
             self._loop.remove_writer(self._socket)
 
+    def _read_stacks(self) -> None:
+        with suppress(BlockingIOError):
+            while data := os.read(self._stack_pipe, _READ_BYTES):
+                self._stacks += data
+            self._loop.remove_reader(self._stack_pipe)
+
     def _read(self) -> None:
         try:
             data = self._socket.recv(_READ_BYTES)
@@ -215,6 +223,13 @@ class _Rank:
             self.hung_up = True
             self._loop.remove_reader(self._socket)
         self._receive(self, data)
+
+
+def _signal_main_thread(pid: int, number: int) -> None:
+    try:
+        ctypes.CDLL(None).tgkill(pid, pid, number)
+    except AttributeError:  # before glibc 2.30. Linux still prefers the main thread, unless it is stopped
+        os.kill(pid, number)
 
 
 async def _until(condition: Callable[[], bool], timeout_seconds: float) -> None:
