@@ -21,6 +21,8 @@ from tritonclient.utils import (
     triton_to_np_dtype,
 )
 
+from tests.support.server import free_port
+
 TEMPLATES = {
     "llm": "{% for message in messages %}{{ message.content }}{% endfor %}",
     "qwen": "{% if tools %}Answer within <tool_call></tool_call>{% endif %}",
@@ -129,12 +131,6 @@ def _response(outputs):
         raw = serialize_byte_tensor(array).item() if array.dtype == object else array.tobytes()
         answer.raw_output_contents.append(raw)
     return response
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def eventually(check, seconds=60):

@@ -13,11 +13,11 @@ from tests.client.fake_triton import (
     HANG,
     FakeTriton,
     eventually,
-    free_port,
     is_listening,
     running_gateway,
     step,
 )
+from tests.support.server import free_port
 
 CHAT = {"model": "llm", "messages": [{"role": "user", "content": "Hello"}]}
 COMPLETION = {"model": "llm", "prompt": "a"}

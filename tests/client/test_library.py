@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import ullage_client
-from tests.client.fake_triton import HANG, free_port, step
+from tests.client.fake_triton import HANG, step
+from tests.support.server import free_port
 from ullage.messages import errors as server_errors
 from ullage_client import AsyncClient, Chat, Client
 

@@ -7,7 +7,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from tests.client.fake_triton import HANG, free_port, step
+from tests.client.fake_triton import HANG, step
+from tests.support.server import free_port
 from ullage.cli.bench import bench
 from ullage.cli.chat import chat
 from ullage_client.load.arrivals import LoadRun

@@ -14,7 +14,7 @@ from tests.deployment.containers import API_KEY, Container, hub_environment, mem
 from tests.deployment.manifests import CHART, EVERY_OPTION, compose_services, render
 from tests.deployment.programs import DOCKER, program
 from tests.deployment.traffic import openai_stream
-from tests.support.server import free_ports, wait_until
+from tests.support.server import free_port, wait_until
 
 pytestmark = pytest.mark.deployment
 
@@ -59,7 +59,7 @@ def query(service, tmp_path):
     config = (DOCKER / "monitoring" / "prometheus.yaml").read_text()
     (tmp_path / "prometheus.yml").write_text(config.replace("ullage:8002", service.metrics_url))
     shutil.copy(CHART / "files" / "alerts.yaml", tmp_path)
-    address = f"127.0.0.1:{free_ports(1)[0]}"
+    address = f"127.0.0.1:{free_port()}"
 
     def samples(expression):
         with contextlib.suppress(httpx.ConnectError):

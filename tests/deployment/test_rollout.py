@@ -13,7 +13,7 @@ from tests.support.server import wait_until
 pytestmark = pytest.mark.deployment
 
 SHORT_TOKEN_COUNT = 8
-LONG_TOKEN_COUNT = 256
+LONG_TOKEN_COUNT = 512
 MOST_REQUESTS_PER_CLIENT = 1000
 ENDPOINT_LAG_SECONDS = 1.5  # between a pod's deletion and the balancer hearing of it
 ANSWERED = "vllm:e2e_request_latency_seconds_count"

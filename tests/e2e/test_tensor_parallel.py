@@ -108,7 +108,7 @@ def test_ranks_listen_on_loopback_only(three_ranks):
     ids=["leader killed", "follower killed", "follower stopped"],
 )
 def test_one_ranks_end_replaces_the_group_and_streams_finish_undisturbed(two_ranks, index, number, cause):
-    server, requests = two_ranks, mixed_requests(4, max_tokens=200)
+    server, requests = two_ranks, mixed_requests(4, max_tokens=450)
     undisturbed = answers(server, requests)
     ranks, log_length, replays = ranks_of(server), len(server.log), server.metric("ullage_replays_total")
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support.server import SMOLLM, ULLAGE, Server, free_ports, is_alive, wait_until
+from tests.support.server import SMOLLM, ULLAGE, Server, free_port, is_alive, wait_until
 from tests.support.tiny import byte_tokenizer
 from tests.support.wire import Stream, generate, post, responses, stream_error, text_of
 from ullage.cli.ports import is_listening
@@ -168,7 +168,7 @@ def test_a_plain_tritonserver_runs_the_shipped_repository_and_the_installed_vllm
     triton = prepare_triton(tmp_path / "triton")
     shutil.rmtree(triton.backend_directory / "vllm")
     subprocess.run([*ULLAGE, "install-backend", triton.backend_directory], check=True)
-    (port,) = free_ports(1)
+    port = free_port()
     command = [
         triton.binary,
         f"--model-repository={repository}",

@@ -34,9 +34,12 @@ class Served:
     def answer(self, prompt, **sampling):
         return self.ask(prompt, **sampling).samples[0]
 
-    def signal_engine(self, number):
+    def engine_pid(self):
         (pid,) = self._engine_pids() - self._others
-        os.kill(pid, number)
+        return pid
+
+    def signal_engine(self, number):
+        os.kill(self.engine_pid(), number)
 
     def check_unharmed(self):
         assert self.answer("known") == self._known_answer

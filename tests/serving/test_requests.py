@@ -182,7 +182,7 @@ def test_huge_prompts_that_are_being_tokenised_stall_nobody(served, monkeypatch)
 @pytest.mark.parametrize("update_count", [0, 1, 2])
 def test_cancelling_at_any_point_and_twice_gives_one_ending(served, update_count):
     async def abandon():
-        stream = served.stream("abc", n=16, max_tokens=None, ignore_eos=True)
+        stream = served.stream("abc", n=128, max_tokens=None, ignore_eos=True)
         for _ in range(update_count):
             await anext(stream)
         stream.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import signal
 import socket
@@ -81,12 +82,12 @@ def test_a_grammar_that_another_option_blocks_fails_rather_than_passing_off_a_pa
 
 def test_structure_survives_preemption_and_a_killed_engine(served):
     expected = [served.answer("go", **options("json", SCHEMA, seed=seed)).text for seed in range(6)]
-    before = served.engine.statistics()
+    before, pid = served.engine.statistics(), served.engine_pid()  # looking takes as long as a reply
 
     async def disturbed():
         streams = [served.stream("go", **options("json", SCHEMA, seed=seed)) for seed in range(6)]
         first = await anext(streams[1])
-        served.signal_engine(signal.SIGKILL)
+        os.kill(pid, signal.SIGKILL)
         replies = [update.samples[0].text for update in await asyncio.gather(*(s.result() for s in streams))]
         replies[1] = first.samples[0].text + replies[1]
         return replies

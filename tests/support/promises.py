@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -61,7 +62,11 @@ def answers(server, requests, *, once_all_have_begun=None):
         async with AsyncClient(server.grpc_url) as client:
             return await asyncio.gather(*(read(client, i, *request) for i, request in enumerate(requests)))
 
-    return asyncio.run(read_all())
+    gc.disable()  # a tiny model's streams can end during one full collection, before they are disturbed
+    try:
+        return asyncio.run(read_all())
+    finally:
+        gc.enable()
 
 
 def answer(server, prompt, **options):

@@ -1,8 +1,10 @@
 """A real `ullage serve`, with the real tritonserver below it, on free loopback ports."""
 
 import contextlib
+import itertools
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -18,12 +20,25 @@ import psutil
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ULLAGE = [sys.executable, "-m", "ullage.cli"]
 START_TIMEOUT_SECONDS = 540  # a first start downloads the model and compiles the kernels
+# Triton binds its ports only after the load, and gloo could be given any in the kernel's own range meanwhile.
+# The order is unseeded so that two test runs on one machine do not walk it together.
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(20_000, 32_000), 12_000))
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+    return list(itertools.islice(filter(_can_bind, _PORTS), count))
+
+
+def free_port():
+    return free_ports(1)[0]
+
+
+def _can_bind(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def wait_until(condition, timeout_seconds=30):
