@@ -15,7 +15,7 @@ from ullage.execution.channel import Channel
 from ullage.messages.engine import Abort
 from ullage.messages.errors import LoadError, OverloadedError, RequestError, RequestTimeoutError
 from ullage.messages.framing import frame
-from ullage.serving import engine, group
+from ullage.serving import admission, engine, group
 
 ENGINE_SETTINGS = {"max_model_len": 512, "max_num_seqs": 4, "max_queued_bytes": 1 << 20}
 
@@ -58,11 +58,29 @@ def test_requests_that_give_up_on_a_hung_engine_do_not_pile_up_on_the_way_to_it(
         served.run(asyncio.sleep(0.01))
 
 
+def test_a_reply_with_no_max_tokens_pays_as_it_grows_and_fails_alone_if_it_cannot(served, monkeypatch):
+    monkeypatch.setattr(admission, "_PREPAID_REPLY_TOKENS", 8)
+    quota, options = served.engine._desk.quota, {"ignore_eos": True, "logprobs": 5}
+    assert len(served.answer("abc", max_tokens=None, **options).token_ids) == 512 - 3
+
+    async def both():
+        results = (served.result("abc", max_tokens=count, **options) for count in (None, 100))
+        return await asyncio.gather(*results, return_exceptions=True)
+
+    quota.hold("a neighbour", (1 << 20) - 120_000)  # leaves room for about 150 tokens
+    try:
+        unbounded, bounded = served.run(both())
+    finally:
+        quota.release("a neighbour")
+    assert isinstance(unbounded, OverloadedError) and "The reply outgrew its place" in str(unbounded)
+    assert len(bounded.samples[0].token_ids) == 100
+
+
 def test_slow_admissions_that_are_cancelled_still_leave_a_thread_free(served, monkeypatch):
-    admission, release = served.engine._desk.admission, threading.Event()
-    admit = admission.admit
+    gate, release = served.engine._desk.admission, threading.Event()
+    admit = gate.admit
     monkeypatch.setattr(
-        admission, "admit", lambda request: (len(request.prompt) < 9 or release.wait(60)) and admit(request)
+        gate, "admit", lambda request: (len(request.prompt) < 9 or release.wait(60)) and admit(request)
     )
     try:
         for _ in range(3):

@@ -41,9 +41,9 @@ def vocabulary(request, smollm_vocabulary):
     return smollm_vocabulary if request.param == "SmolLM2" else sentencepiece_vocabulary()
 
 
-def admit(vocabulary, prompt, **sampling):
+def admit(vocabulary, prompt, max_model_len=8192, **sampling):
     limits = Limits(
-        max_model_len=8192,
+        max_model_len=max_model_len,
         max_num_seqs=4,
         max_num_batched_tokens=16,
         block_size=16,
@@ -188,3 +188,13 @@ def test_smollms_last_id_is_49151(smollm_vocabulary):
 def test_a_request_whose_reply_could_fill_the_queue_is_refused(smollm_vocabulary):
     with pytest.raises(InvalidRequestError, match=r"one request may take 64\.0 MiB"):
         admit(smollm_vocabulary, "ok", n=8, max_tokens=None, logprobs=20)
+
+
+def test_a_long_context_does_not_raise_the_price_of_a_reply_with_no_max_tokens(smollm_vocabulary):
+    short, long = (admit(smollm_vocabulary, "ok", length, max_tokens=None) for length in (8193, 131_072))
+    assert (long.held_bytes, long.max_length) == (short.held_bytes, 131_072)
+
+
+def test_a_reply_with_no_max_tokens_ends_at_the_size_that_one_request_may_take(smollm_vocabulary):
+    admitted = admit(smollm_vocabulary, "ok", 131_072, max_tokens=None, n=2, logprobs=20)
+    assert admitted.bytes_with(2 * (admitted.max_length - 1)) == pytest.approx(64 * MIB, abs=6000)

@@ -26,6 +26,9 @@ _LEAST_PROMPT_BYTES = 64 * 1024
 _MOST_PROMPT_BYTES = 16 * MIB
 _LOWEST_TEMPERATURE = 1e-5  # below this, dividing by it overflows and the outcome is greedy anyway
 _LONGEST_TIMEOUT_SECONDS = 7 * 86_400
+_PREPAID_REPLY_TOKENS = (
+    8192  # with no max_tokens: a few replies charged for a long context would fill the queue
+)
 
 # What a request costs in host memory, as Python objects in the stub and the engine.
 _BYTES_PER_ID = 48
@@ -47,7 +50,11 @@ class Admitted:
     grammar: str | None
     tiles: tuple[Tile, ...] = ()
     fingerprint: bytes  # equal for identical requests
-    held_bytes: int  # the most that it and its reply can come to
+    held_bytes: int  # the most that it can come to while its samples have `prepaid_count` tokens in all
+    prepaid_count: int
+
+    def bytes_with(self, token_count: int) -> int:
+        return self.held_bytes + max(0, token_count - self.prepaid_count) * _token_bytes(self.sampling)
 
 
 class Admission:
@@ -80,10 +87,12 @@ class Admission:
         self._check_length(len(prompt))
         check_ids("the prompt", prompt, self._limits, len(prompt))
         prompt, tiles = self._with_images(prompt, request)
-        max_length = min(
-            self._limits.max_model_len, len(prompt) + (sampling.max_tokens or self._limits.max_model_len)
-        )
-        held_bytes = self._checked_footprint(sampling, len(prompt), max_length - len(prompt), len(tiles))
+        room = self._limits.max_model_len - len(prompt)
+        reply_count = prepaid_count = min(room, sampling.max_tokens or _PREPAID_REPLY_TOKENS)
+        held_bytes = self._checked_footprint(sampling, len(prompt), prepaid_count, len(tiles))
+        if sampling.max_tokens is None:
+            spare_count = (self._most_held_bytes - held_bytes) // (sampling.n * _token_bytes(sampling))
+            reply_count = min(room, prepaid_count + spare_count)
 
         structure = sampling.structured_outputs
         ends_at_eos = structure or not sampling.ignore_eos  # a finished grammar allows nothing else
@@ -99,13 +108,14 @@ class Admission:
                 structured_outputs=None,
             ),
             seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
-            max_length=max_length,
+            max_length=len(prompt) + reply_count,
             stop_ids=frozenset(sampling.stop_token_ids + (vocabulary.eos_token_ids if ends_at_eos else ())),
             bad_sequences=tuple(filter(None, bad_sequences)),
             grammar=compile_grammar(structure, self._grammars) if structure else None,
             tiles=tiles,
             fingerprint=sha256(msgpack.encode((prompt, sampling, [tile.digest for tile in tiles]))).digest(),
             held_bytes=held_bytes + len(text or "") + sum(map(len, request.images)),
+            prepaid_count=sampling.n * prepaid_count,
         )
 
     def _screen_images(self, request: Request) -> int:
@@ -190,18 +200,13 @@ class Admission:
     def _checked_footprint(
         self, sampling: SamplingParams, prompt_count: int, reply_count: int, tile_count: int
     ) -> int:
-        def logprob_bytes(top_count: int | None) -> int:
-            return 0 if top_count is None else (top_count + 1) * _BYTES_PER_LOGPROB
-
         id_count = prompt_count + _option_size(sampling)
-        per_sample = id_count * _BYTES_PER_ID + reply_count * (
-            _BYTES_PER_REPLY_TOKEN + logprob_bytes(sampling.logprobs)
-        )
+        per_sample = id_count * _BYTES_PER_ID + reply_count * _token_bytes(sampling)
         per_sample += _BYTES_PER_GRAMMAR if sampling.structured_outputs else 0
         total = (
             sampling.n * per_sample
             + id_count * _BYTES_PER_ID
-            + prompt_count * logprob_bytes(sampling.prompt_logprobs)
+            + prompt_count * _logprob_bytes(sampling.prompt_logprobs)
         )
         total += self._tile_bytes(tile_count, sampling)
         if total > self._most_held_bytes:
@@ -211,6 +216,14 @@ class Admission:
                 "Lower n, max_tokens, logprobs or prompt_logprobs, or send fewer images."
             )
         return total
+
+
+def _token_bytes(sampling: SamplingParams) -> int:
+    return _BYTES_PER_REPLY_TOKEN + _logprob_bytes(sampling.logprobs)
+
+
+def _logprob_bytes(top_count: int | None) -> int:
+    return 0 if top_count is None else (top_count + 1) * _BYTES_PER_LOGPROB
 
 
 def _option_size(sampling: SamplingParams) -> int:

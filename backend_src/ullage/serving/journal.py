@@ -65,6 +65,7 @@ class Entry:
         self.ended = False
         self.started = False  # an engine has computed some of it
         self.cached_token_count = 0
+        self.generated_count = 0  # of all its samples
         self.on_change = on_change
         self._has_unread = False
         wants_scores = admitted.sampling.prompt_logprobs is not None
@@ -107,7 +108,9 @@ class Entry:
             self._unscored_count -= len(delta.prompt_tokens)
         if delta.tokens:
             sample = self.samples[index]
+            known_count = len(sample.tokens)
             sample.extend(delta.tokens, delta.ending)
+            self.generated_count += len(sample.tokens) - known_count
             self._has_unread = True
             self.ended = bool(sample.finish_reason) and all(other.finish_reason for other in self.samples)
         self.on_change()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 
-from ullage.messages.errors import RequestCancelledError, RequestError, RequestTimeoutError
+from ullage.messages.errors import OverloadedError, RequestCancelledError, RequestError, RequestTimeoutError
 from ullage.messages.requests import Request, Update
 from ullage.messages.status import RequestSummary
 from ullage.serving.admission import Admission, Admitted
@@ -160,6 +160,8 @@ class Stream:
             self._error = self._error or entry.error
             self._release()
             return
+        if entry.generated_count > entry.admitted.prepaid_count and not entry.ended:
+            self._grow(entry)
         if not self._first_token_at and entry.started:
             self._started_at = self._started_at or time.monotonic()
             self._first_token_at = time.monotonic() if entry.readable else 0.0
@@ -168,6 +170,14 @@ class Stream:
                 self._desk.on_finished(self._summary(entry))
             except Exception:  # this runs in the middle of a step's report, whose other tokens must arrive
                 logger.exception("on_finished failed")
+
+    def _grow(self, entry: Entry) -> None:
+        try:
+            self._desk.quota.hold(self, entry.admitted.bytes_with(entry.generated_count))
+        except OverloadedError as error:
+            message = f"The reply outgrew its place, which max_tokens would have reserved. {error}"
+            # Not now: the supervisor is in the middle of a step's report.
+            asyncio.get_running_loop().call_soon(self.fail, OverloadedError(message))
 
     def _summary(self, entry: Entry) -> RequestSummary:
         return RequestSummary(

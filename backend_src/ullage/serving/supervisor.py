@@ -169,14 +169,13 @@ class Supervisor:
             if (found := self._dispatch.match(delta)) is None:
                 continue
             entry, index = found
-            sample = entry.samples[index]
             if not entry.started:
                 self.totals.prompt_tokens += len(entry.admitted.prompt)
                 self.totals.prefix_hit_tokens += delta.cached_token_count
-            known_count = len(sample.tokens)
+            known_count = entry.generated_count
             entry.record(index, delta)
-            self.totals.generated_tokens += len(sample.tokens) - known_count
-            if delta.ending or sample.finish_reason:
+            self.totals.generated_tokens += entry.generated_count - known_count
+            if delta.ending or entry.samples[index].finish_reason:
                 self._dispatch.retire(delta.sequence_id, abort=not delta.ending)
             if entry.ended:
                 self._close(entry)
