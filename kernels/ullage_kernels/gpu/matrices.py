@@ -24,11 +24,13 @@ def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> None:
         return
     token_count = x.shape[0]
     if x.dtype == torch.float32:  # no tensor cores: operands must fit in registers
-        tile_tokens, tile_rows, tile_columns, warps = 32, 64, 32, 4
+        tile_tokens, tile_rows, tile_columns, warps, stages = 32, 64, 32, 4, 3
     elif token_count <= _FEW_TOKENS:  # bound by reading the weights: many programs, long reads
-        tile_tokens, tile_rows, tile_columns, warps = 16, 32, 256, 4
+        tile_tokens, tile_rows, tile_columns, warps, stages = 16, 32, 256, 4, 3
     else:
-        tile_tokens, tile_rows, tile_columns, warps = 128, 128, 64, 8
+        # One stage: with more, Hopper's product is still reading its weights from registers when the next
+        # ones are widened into them (https://github.com/triton-lang/triton/issues/9433).
+        tile_tokens, tile_rows, tile_columns, warps, stages = 128, 128, 64, 8, 1
     launch.run(
         _multiply_int8,
         (launch.tile_count(token_count, tile_tokens), launch.tile_count(matrix.rows, tile_rows)),
@@ -44,7 +46,7 @@ def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> None:
         TILE_ROWS=tile_rows,
         TILE_COLUMNS=tile_columns,
         num_warps=warps,
-        num_stages=3,
+        num_stages=stages,
     )
 
 
