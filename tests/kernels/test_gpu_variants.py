@@ -1,8 +1,10 @@
 """What the GPU set launches at real models' sizes: traced on meta tensors, and compiled with no GPU."""
 
+import ast
 import re
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 import numpy
 import pytest
@@ -164,6 +166,21 @@ def test_the_variant_count_rises_only_for_a_new_compiled_kernel(monkeypatch):
     assert counts == [1, 1, 1, 2]
 
 
+def test_kernels_name_their_constants_so_that_tritons_cache_is_keyed_on_them():
+    sources = [path.read_text() for path in Path(launch.__file__).parent.rglob("*.py")]
+    kernels = [
+        node
+        for source in sources
+        for node in ast.parse(source).body
+        if isinstance(node, ast.FunctionDef)
+        and "triton.jit" in "".join(map(ast.unparse, node.decorator_list))
+    ]
+    attributes = {
+        node.attr for kernel in kernels for node in ast.walk(kernel) if isinstance(node, ast.Attribute)
+    }
+    assert "load" in attributes and not set(filter(str.isupper, attributes))
+
+
 # Other shapes are compiled only where they differ most, and for the target with the least shared memory.
 COMPILED = [
     *(pytest.param(LLAMA_8B, False, None, target, id=f"llama-sm_{target}") for target in SHARED_MEMORY_BYTES),
@@ -197,3 +214,7 @@ def test_launched_variants_compile_within_the_targets_limits(
         assert compiled.metadata.global_scratch_size == 0, f"{each.name} would allocate at each launch"
         if each.name in ("attend", "multiply_int8") and bounds.weight_dtype != torch.float32:
             assert re.search(r"\b(mma\.sync|wgmma\.mma_async)", compiled.asm["ptx"]), each.name
+        if each.name == "multiply_int8":
+            assert not re.search(r"wgmma\.wait_group\S* [1-9]", compiled.asm["ptx"]), (
+                "a product stays in flight"
+            )

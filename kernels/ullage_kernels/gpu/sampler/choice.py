@@ -9,8 +9,35 @@ would give, and each round is expected to halve the mass.
 import triton
 import triton.language as tl
 
-from ullage_kernels.gpu.sampler import layout
-from ullage_kernels.gpu.sampler.layout import TILE_SIZE, load_summary
+from ullage_kernels.gpu.sampler.layout import (
+    FAULTS,
+    GAP_MASS,
+    HIGHEST_DRAW,
+    HIGHEST_LOGIT,
+    LEAST_GAP,
+    LOGIT_MASS,
+    MODE,
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    OK,
+    OUTCOME_WIDTH,
+    POSITION,
+    RANK,
+    REAL_WIDTH,
+    ROW_WIDTH,
+    SCORE,
+    SLOT,
+    STATUS,
+    SUMMARY_COUNT,
+    TEMPERATURE,
+    TILE_SIZE,
+    TOKEN,
+    TOP_COUNT,
+    TOP_K,
+    TOP_P,
+    WHOLE_WIDTH,
+    load_summary,
+)
 
 _INFINITY_BITS = tl.constexpr(0x7F80_0000)
 _NO_INDEX = tl.constexpr(2**31 - 1)
@@ -55,51 +82,49 @@ def choose_tokens(
 ) -> None:
     """`STEP` ids are read at a time. Only this kernel writes the history, after every penalty has read it."""
     index = tl.program_id(0).to(tl.int64)
-    row, outcome = rows + index * layout.ROW_WIDTH, outcomes + index * layout.OUTCOME_WIDTH
+    row, outcome = rows + index * ROW_WIDTH, outcomes + index * OUTCOME_WIDTH
     logits += index * logits_stride
     gaps += index * TILES * TILE_SIZE
     draws += index * TILES * TILE_SIZE
-    summaries += index * layout.SUMMARY_COUNT * TILES
+    summaries += index * SUMMARY_COUNT * TILES
     tile_list = tile_lists + index * TILES
-    slot = tl.load(row + layout.SLOT).to(tl.int64)
-    next_entry = history + slot * history_stride + tl.load(row + layout.POSITION) + 1
-    is_scored = tl.load(row + layout.MODE) == layout.SCORE
+    slot = tl.load(row + SLOT).to(tl.int64)
+    next_entry = history + slot * history_stride + tl.load(row + POSITION) + 1
+    is_scored = tl.load(row + MODE) == SCORE
 
-    if tl.max(load_summary(summaries, layout.FAULTS, 0.0, TILES)) > 0:
+    if tl.max(load_summary(summaries, FAULTS, 0.0, TILES)) > 0:
         tl.store(next_entry, 0, ~is_scored)
-        tl.store(outcome + layout.STATUS, layout.NOT_FINITE)
-        tl.store(outcome + layout.TOKEN, 0)
-        tl.store(outcome + layout.RANK, 1)
+        tl.store(outcome + STATUS, NOT_FINITE)
+        tl.store(outcome + TOKEN, 0)
+        tl.store(outcome + RANK, 1)
         tl.store(logprobs + index, float("nan"))
         return
 
     if is_scored:
         token = tl.load(next_entry)
     else:
-        settings = reals + slot * layout.REAL_WIDTH
-        is_random = tl.load(settings + layout.TEMPERATURE) > 0
-        top_p = tl.where(is_random, tl.load(settings + layout.TOP_P), 1.0)
-        top_k = tl.where(is_random, tl.load(wholes + slot * layout.WHOLE_WIDTH + layout.TOP_K), 0)
+        settings = reals + slot * REAL_WIDTH
+        is_random = tl.load(settings + TEMPERATURE) > 0
+        top_p = tl.where(is_random, tl.load(settings + TOP_P), 1.0)
+        top_k = tl.where(is_random, tl.load(wholes + slot * WHOLE_WIDTH + TOP_K), 0)
         top_k = tl.where(top_k < VOCAB_SIZE, top_k, 0)
         token = _chosen(gaps, draws, summaries, tile_list, top_k, top_p, TILES, STEP)
-    status = tl.where(token == _NO_INDEX, layout.NOTHING_ALLOWED, layout.OK)
+    status = tl.where(token == _NO_INDEX, NOTHING_ALLOWED, OK)
     token = tl.where(token == _NO_INDEX, 0, token)
     tl.store(next_entry, token, ~is_scored)
-    tl.store(outcome + layout.STATUS, status)
-    tl.store(outcome + layout.TOKEN, token)
+    tl.store(outcome + STATUS, status)
+    tl.store(outcome + TOKEN, token)
 
-    peaks = load_summary(summaries, layout.HIGHEST_LOGIT, float("-inf"), TILES)
+    peaks = load_summary(summaries, HIGHEST_LOGIT, float("-inf"), TILES)
     highest = tl.max(peaks)
-    log_mass = tl.log(
-        tl.sum(load_summary(summaries, layout.LOGIT_MASS, 0.0, TILES) * tl.exp(peaks - highest))
-    )
+    log_mass = tl.log(tl.sum(load_summary(summaries, LOGIT_MASS, 0.0, TILES) * tl.exp(peaks - highest)))
     logit = tl.load(logits + token).to(tl.float32)
     tl.store(logprobs + index, logit - highest - log_mass)
-    tl.store(outcome + layout.RANK, 1 + _count_above(logits, logit, peaks, tile_list, VOCAB_SIZE, STEP))
+    tl.store(outcome + RANK, 1 + _count_above(logits, logit, peaks, tile_list, VOCAB_SIZE, STEP))
 
     tiles = tl.arange(0, peaks.shape[0])
     last, last_id = highest, tl.full((), -1, tl.int32)
-    for place in range(tl.minimum(tl.minimum(tl.load(row + layout.TOP_COUNT), top_width), VOCAB_SIZE)):
+    for place in range(tl.minimum(tl.minimum(tl.load(row + TOP_COUNT), top_width), VOCAB_SIZE)):
         # Each tile's peak is the highest of its logits that is not yet reported.
         best, tile = _first_highest(peaks, tiles)
         ids = tile * TILE_SIZE + tl.arange(0, TILE_SIZE)
@@ -125,13 +150,13 @@ def _chosen(
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """The id of the highest draw that top-k and top-p keep, or `_NO_INDEX` if every id was dropped."""
-    least = load_summary(summaries, layout.LEAST_GAP, float("inf"), TILES).to(tl.int32, bitcast=True)
+    least = load_summary(summaries, LEAST_GAP, float("inf"), TILES).to(tl.int32, bitcast=True)
     if top_k > 0:
         bound = _top_k_bound(gaps, least, tile_list, top_k, STEP)
         mass, token = _survey(gaps, draws, least, tile_list, bound, STEP)
     else:
-        mass = tl.sum(load_summary(summaries, layout.GAP_MASS, 0.0, TILES))
-        tile_draws = load_summary(summaries, layout.HIGHEST_DRAW, float("-inf"), TILES)
+        mass = tl.sum(load_summary(summaries, GAP_MASS, 0.0, TILES))
+        tile_draws = load_summary(summaries, HIGHEST_DRAW, float("-inf"), TILES)
         _, tile = _first_highest(tile_draws, tl.arange(0, tile_draws.shape[0]))
         ids = tile * TILE_SIZE + tl.arange(0, TILE_SIZE)
         best, token = _first_highest(tl.load(draws + ids), ids)

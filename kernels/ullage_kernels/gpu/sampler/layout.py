@@ -9,7 +9,8 @@ import triton.language as tl
 
 from ullage_kernels.sampling_tables import Mode, Outcome, Real, Row, Status, Whole
 
-# A kernel may name a global only if it is a constexpr.
+# A kernel may name a global only if it is a constexpr. Import these by name: Triton's cache is not keyed on
+# a constant that is read as a module's attribute, and would outlive a change to it.
 ROW_WIDTH = tl.constexpr(len(Row))
 SLOT = tl.constexpr(Row.SLOT.value)
 POSITION = tl.constexpr(Row.POSITION.value)

@@ -3,8 +3,35 @@
 import triton
 import triton.language as tl
 
-from ullage_kernels.gpu.sampler import layout
-from ullage_kernels.gpu.sampler.layout import TILE_SIZE, load_summary
+from ullage_kernels.gpu.sampler.layout import (
+    BIAS_COUNT,
+    FAULTS,
+    FREQUENCY_PENALTY,
+    GAP_MASS,
+    HIGHEST_DRAW,
+    HIGHEST_LOGIT,
+    HIGHEST_SCORE,
+    LEAST_GAP,
+    LOGIT_MASS,
+    MIN_P,
+    MODE,
+    POSITION,
+    PRESENCE_PENALTY,
+    PROMPT_LENGTH,
+    REAL_WIDTH,
+    REPETITION_PENALTY,
+    ROW_WIDTH,
+    SAMPLE_MASKED,
+    SCORE,
+    SEED_HIGH,
+    SEED_LOW,
+    SLOT,
+    SUMMARY_COUNT,
+    TEMPERATURE,
+    TILE_SIZE,
+    WHOLE_WIDTH,
+    load_summary,
+)
 
 _SCATTER_WIDTH = tl.constexpr(2048)
 _LARGEST = tl.constexpr(3.4028234663852886e38)
@@ -52,25 +79,23 @@ def score_logits(
     tiles = segment * SEGMENT_TILES + tl.arange(0, SEGMENT_TILES)
     ids = tiles[:, None] * TILE_SIZE + tl.arange(0, TILE_SIZE)[None, :]
     is_id = ids < VOCAB_SIZE
-    row = rows + index * layout.ROW_WIDTH
-    summary = summaries + index * layout.SUMMARY_COUNT * TILES + tiles
+    row = rows + index * ROW_WIDTH
+    summary = summaries + index * SUMMARY_COUNT * TILES + tiles
 
     x = tl.load(logits + index * logits_stride + ids, is_id, 0.0).to(tl.float32)
     is_finite = tl.abs(x) < float("inf")
     x = tl.where(is_id & is_finite, x, float("-inf"))
     highest = tl.max(x, 1)
-    tl.store(summary + layout.FAULTS * TILES, tl.sum(tl.where(is_finite, 0.0, 1.0), 1))
-    tl.store(summary + layout.HIGHEST_LOGIT * TILES, highest)
-    tl.store(
-        summary + layout.LOGIT_MASS * TILES, tl.sum(tl.exp(x - tl.maximum(highest, -_LARGEST)[:, None]), 1)
-    )
-    mode = tl.load(row + layout.MODE)
-    if mode == layout.SCORE:
+    tl.store(summary + FAULTS * TILES, tl.sum(tl.where(is_finite, 0.0, 1.0), 1))
+    tl.store(summary + HIGHEST_LOGIT * TILES, highest)
+    tl.store(summary + LOGIT_MASS * TILES, tl.sum(tl.exp(x - tl.maximum(highest, -_LARGEST)[:, None]), 1))
+    mode = tl.load(row + MODE)
+    if mode == SCORE:
         return
 
-    slot = tl.load(row + layout.SLOT).to(tl.int64)
+    slot = tl.load(row + SLOT).to(tl.int64)
     row_scores = scores + index * TILES * TILE_SIZE
-    bias_count = tl.load(row + layout.BIAS_COUNT)
+    bias_count = tl.load(row + BIAS_COUNT)
     if bias_count > 0:
         tl.store(row_scores + ids, x)
         tl.debug_barrier()
@@ -83,19 +108,19 @@ def score_logits(
         tl.debug_barrier()
         x = tl.load(row_scores + ids, volatile=True)
         tl.debug_barrier()
-    if mode == layout.SAMPLE_MASKED:
+    if mode == SAMPLE_MASKED:
         words = tl.load(masks + slot * mask_stride + ids // 32, is_id, 0)
         x = tl.where((words >> (ids % 32)) & 1 == 1, x, float("-inf"))
 
-    settings = reals + slot * layout.REAL_WIDTH
-    repetition = tl.load(settings + layout.REPETITION_PENALTY)
-    frequency = tl.load(settings + layout.FREQUENCY_PENALTY)
-    presence = tl.load(settings + layout.PRESENCE_PENALTY)
+    settings = reals + slot * REAL_WIDTH
+    repetition = tl.load(settings + REPETITION_PENALTY)
+    frequency = tl.load(settings + FREQUENCY_PENALTY)
+    presence = tl.load(settings + PRESENCE_PENALTY)
     if (repetition != 1) | (frequency != 0) | (presence != 0):
         # Bit 0 of a count says that the id is in the prompt; the rest counts it in the output.
         row_counts = counts + index * TILES * TILE_SIZE
-        known_count = tl.load(row + layout.POSITION) + 1
-        prompt_length = tl.load(wholes + slot * layout.WHOLE_WIDTH + layout.PROMPT_LENGTH)
+        known_count = tl.load(row + POSITION) + 1
+        prompt_length = tl.load(wholes + slot * WHOLE_WIDTH + PROMPT_LENGTH)
         tl.store(row_counts + ids, 0)
         tl.debug_barrier()
         for first in range(0, known_count, _SCATTER_WIDTH):
@@ -112,7 +137,7 @@ def score_logits(
     # Whatever the settings did, what follows meets neither NaN nor +inf.
     x = tl.where(x > float("-inf"), tl.minimum(x, _LARGEST), float("-inf"))
     tl.store(row_scores + ids, x)
-    tl.store(summary + layout.HIGHEST_SCORE * TILES, tl.max(x, 1))
+    tl.store(summary + HIGHEST_SCORE * TILES, tl.max(x, 1))
 
 
 @triton.jit(do_not_specialize=["rows", "reals", "wholes"])
@@ -128,40 +153,40 @@ def draw_noise(
 ) -> None:
     """Turn the scores into gaps in place, apply min-p, and write each id's draw."""
     index = tl.program_id(0).to(tl.int64)
-    row = rows + index * layout.ROW_WIDTH
-    if tl.load(row + layout.MODE) == layout.SCORE:
+    row = rows + index * ROW_WIDTH
+    if tl.load(row + MODE) == SCORE:
         return
     tiles = tl.program_id(1) * SEGMENT_TILES + tl.arange(0, SEGMENT_TILES)
     ids = tiles[:, None] * TILE_SIZE + tl.arange(0, TILE_SIZE)[None, :]
     offsets = index * TILES * TILE_SIZE + ids
-    row_summaries = summaries + index * layout.SUMMARY_COUNT * TILES
-    slot = tl.load(row + layout.SLOT).to(tl.int64)
-    temperature = tl.load(reals + slot * layout.REAL_WIDTH + layout.TEMPERATURE)
+    row_summaries = summaries + index * SUMMARY_COUNT * TILES
+    slot = tl.load(row + SLOT).to(tl.int64)
+    temperature = tl.load(reals + slot * REAL_WIDTH + TEMPERATURE)
 
-    highest = tl.max(load_summary(row_summaries, layout.HIGHEST_SCORE, float("-inf"), TILES))
+    highest = tl.max(load_summary(row_summaries, HIGHEST_SCORE, float("-inf"), TILES))
     gaps = tl.abs(
         tl.maximum(highest, -_LARGEST) - tl.load(scores + offsets)
     )  # never -0, whose bits sort first
     drawn = -gaps
     if temperature > 0:
         gaps = tl.div_rn(gaps, tl.maximum(temperature, _LEAST_NORMAL))
-        min_p = tl.load(reals + slot * layout.REAL_WIDTH + layout.MIN_P)
+        min_p = tl.load(reals + slot * REAL_WIDTH + MIN_P)
         gaps = tl.where((gaps == 0) | (tl.exp(-gaps) >= min_p), gaps, float("inf"))
-        drawn = _gumbel_noise(wholes + slot * layout.WHOLE_WIDTH, tl.load(row + layout.POSITION), ids) - gaps
+        drawn = _gumbel_noise(wholes + slot * WHOLE_WIDTH, tl.load(row + POSITION), ids) - gaps
 
     tl.debug_barrier()  # a score need not be overwritten by the thread that read it
     tl.store(scores + offsets, gaps)
     tl.store(draws + offsets, drawn)
-    tl.store(row_summaries + layout.LEAST_GAP * TILES + tiles, tl.min(gaps, 1))
-    tl.store(row_summaries + layout.GAP_MASS * TILES + tiles, tl.sum(tl.exp(-gaps), 1))
-    tl.store(row_summaries + layout.HIGHEST_DRAW * TILES + tiles, tl.max(drawn, 1))
+    tl.store(row_summaries + LEAST_GAP * TILES + tiles, tl.min(gaps, 1))
+    tl.store(row_summaries + GAP_MASS * TILES + tiles, tl.sum(tl.exp(-gaps), 1))
+    tl.store(row_summaries + HIGHEST_DRAW * TILES + tiles, tl.max(drawn, 1))
 
 
 @triton.jit
 def _gumbel_noise(slot_wholes: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """The reference set's `gumbel_noise`."""
-    seed_low = tl.load(slot_wholes + layout.SEED_LOW).to(tl.uint32)
-    seed_high = tl.load(slot_wholes + layout.SEED_HIGH).to(tl.uint32)
+    seed_low = tl.load(slot_wholes + SEED_LOW).to(tl.uint32)
+    seed_high = tl.load(slot_wholes + SEED_HIGH).to(tl.uint32)
     first_key = _mixed(seed_low + position.to(tl.uint32) * 0x9E37_79B9)
     second_key = _mixed(first_key ^ seed_high)
     bits = _mixed(_mixed(ids.to(tl.uint32) ^ first_key) + second_key)
