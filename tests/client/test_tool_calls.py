@@ -148,6 +148,18 @@ def test_the_grammar_admits_exactly_valid_calls(accepts, tool_format, write):
     assert not accepts(either, "{}")
 
 
+def test_a_grammar_drops_what_constrains_nothing_but_no_field_that_is_named_like_it(accepts):
+    prose = {"description": "wordy", "title": "wordy"}
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": prose}
+    fields = {"title": {"anyOf": [{"const": {"description": "kept"}} | prose]}, "description": record | prose}
+    schema = {"properties": fields, "required": [*fields]} | prose
+    grammar = call_grammar(HERMES, [Function("file", parameters=schema)], several=False)
+    assert "wordy" not in grammar
+    assert accepts(grammar, tagged("file", '{"title": {"description": "kept"}, "description": {"a": 1}}'))
+    assert not accepts(grammar, tagged("file", '{"title": {}, "description": {}}'))
+    assert not accepts(grammar, tagged("file", '{"title": {"description": "kept"}, "description": 1}'))
+
+
 @pytest.mark.parametrize(("model", "write"), [("qwen", tagged), ("llm", tagged), ("llama", bare)])
 def test_the_official_client_assembles_the_same_call_streamed_or_not(triton, api, model, write):
     triton.say(*write("weather", AWKWARD))

@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from ullage_client.gateway.bodies import Body, JsonObject, Sampling
 from ullage_client.gateway.errors import FieldError
+from ullage_client.gateway.schemas import constraining_part
 from ullage_client.replies import Model
 from ullage_client.requests import Options
 
@@ -51,7 +52,7 @@ def _constraint(body: Body) -> JsonObject | None:
     elif wanted and wanted.type == "json_schema":
         if wanted.json_schema is None or wanted.json_schema.schema is None:
             raise FieldError("response_format", "`response_format.json_schema.schema` is missing.")
-        given["response_format"] = {"json": wanted.json_schema.schema}
+        given["response_format"] = {"json": constraining_part(wanted.json_schema.schema)}
     if len(given) > 1:
         raise FieldError(next(iter(given)), f"Give one constraint on the output, not {' and '.join(given)}.")
     return next(iter(given.values()), None)

@@ -6,6 +6,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from ullage_client.gateway.bodies import Function, JsonObject
+from ullage_client.gateway.schemas import constraining_part
 
 
 class ToolFormat(Struct, frozen=True):
@@ -78,7 +79,7 @@ def _call_rules(tool_format: ToolFormat, functions: list[Function]) -> list[str]
 
 
 def _schema_rule(name: str, schema: JsonObject) -> str:
-    return f"{name}: %json {json.dumps(schema | _FIXED_SPACING)}"
+    return f"{name}: %json {json.dumps(constraining_part(schema) | _FIXED_SPACING)}"
 
 
 def spell_out_tools(conversation: list[JsonObject], tools: list[JsonObject]) -> list[JsonObject]:
