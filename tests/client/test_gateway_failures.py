@@ -187,8 +187,15 @@ def test_a_disconnect_cancels(triton, http, fields, script):
         triton.cancelled.get(timeout=30)
 
 
-def test_the_key_guards_all_but_health(triton):
-    with running_gateway(triton.url, env=os.environ | {"ULLAGE_API_KEY": "sesame"}) as (_, http):
+def test_a_blank_key_stops_the_start(triton, capfd):
+    with running_gateway(triton.url, env=os.environ | {"ULLAGE_API_KEY": " \n"}) as (process, _):
+        assert process.poll() == 1
+    assert "ULLAGE_API_KEY holds only whitespace" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["sesame", "sesame\n"])
+def test_the_key_guards_all_but_health(triton, key):
+    with running_gateway(triton.url, env=os.environ | {"ULLAGE_API_KEY": key}) as (_, http):
         for header in (b"", b"sesame", b"Bearer sesam", b"Bearer sesame1", b"Basic sesame", b"Bearer \xff"):
             assert (
                 http.post("/v1/completions", json=COMPLETION, headers={b"Authorization": header}).status_code

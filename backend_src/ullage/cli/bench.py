@@ -71,7 +71,7 @@ def bench(
         sampling["ignore_eos"] = True
 
     async def run(progress: Progress) -> list[Trace]:
-        async with open_target(url, model, sampling, os.environ.get("ULLAGE_API_KEY")) as target:
+        async with open_target(url, model, sampling, os.environ.get("ULLAGE_API_KEY", "").strip()) as target:
             # One small request first, so that a wrong address or model fails once and at once.
             (probe,) = await LoadRun(target, timeout_seconds, lambda: None).closed_loop(
                 [LoadRequest("Hi", 1)], 1

@@ -33,10 +33,18 @@ def _raise_descriptor_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
 
 
-async def _serve(flags: argparse.Namespace) -> None:
+def _api_key() -> str | None:
+    """A Secret that was made from a file ends in a newline, which no header can carry."""
+    written = os.environ.get("ULLAGE_API_KEY", "")
+    if written.isspace():
+        raise SystemExit("ULLAGE_API_KEY holds only whitespace. Give it a key, or unset it.")
+    return written.strip() or None
+
+
+async def _serve(flags: argparse.Namespace, api_key: str | None) -> None:
     async with AsyncClient(flags.triton_url) as client:
         config = uvicorn.Config(
-            create_app(client, os.environ.get("ULLAGE_API_KEY") or None, flags.max_body_bytes),
+            create_app(client, api_key, flags.max_body_bytes),
             host=flags.host,
             port=flags.port,
             log_level="warning",
@@ -56,6 +64,6 @@ async def _serve(flags: argparse.Namespace) -> None:
 if __name__ == "__main__":
     _raise_descriptor_limit()
     try:
-        uvloop.run(_serve(_parse_flags()))
+        uvloop.run(_serve(_parse_flags(), _api_key()))
     except KeyboardInterrupt:  # uvicorn raises the signal again once it has drained
         raise SystemExit(130) from None
