@@ -5,17 +5,24 @@ import subprocess
 import sys
 from functools import partial
 
+import pytest
 import torch
 
 from tests.support import rig as rigs
 from tests.support.allocations import allocations_during
+from ullage.config.limits import GIB
 from ullage.execution.collectives import join_ranks, smallest
+from ullage.execution.startup import start_runner
 from ullage.memory.profiler import warm_up
 from ullage_kernels.cpu.kernels import CpuKernels
 
+POOR_BLOCK_COUNT = 40
 
-def test_a_sharded_step_allocates_nothing(tiny_llama, tmp_path, pytestconfig):
-    command = [sys.executable, "-m", "tests.execution.test_sharded_steps", tiny_llama[0], tmp_path / "store"]
+
+@pytest.fixture(scope="module")
+def reports(tiny_llama, tmp_path_factory, pytestconfig):
+    store = tmp_path_factory.mktemp("ranks") / "store"
+    command = [sys.executable, "-m", "tests.execution.test_sharded_steps", tiny_llama[0], store]
     ranks = [
         subprocess.Popen([*command, str(rank)], cwd=pytestconfig.rootpath, stdout=subprocess.PIPE)
         for rank in range(2)
@@ -25,7 +32,15 @@ def test_a_sharded_step_allocates_nothing(tiny_llama, tmp_path, pytestconfig):
     finally:
         for rank in ranks:
             rank.kill()
-    assert [json.loads(output) for output in outputs] == [{"found": [], "token_counts": [3, 3]}] * 2
+    return [json.loads(output) for output in outputs]
+
+
+def test_a_sharded_step_allocates_nothing(reports):
+    assert [report["step"] for report in reports] == [{"found": [], "token_counts": [3, 3]}] * 2
+
+
+def test_every_rank_takes_the_pool_that_the_poorest_can_hold(reports):
+    assert [report["block_count"] for report in reports] == [POOR_BLOCK_COUNT] * 2
 
 
 def run_rank(folder, store, rank):
@@ -35,8 +50,18 @@ def run_rank(folder, store, rank):
     warm_up(rig.runner, rig.limits)
     replies = [rig.submit(range(length), max_tokens=3, prompt_logprobs=2) for length in (200, 100)]
     found = allocations_during(rig.run)
-    print(json.dumps({"found": found, "token_counts": [len(reply.tokens) for reply in replies]}))
+    step = {"found": found, "token_counts": [len(reply.tokens) for reply in replies]}
+    print(json.dumps({"step": step, "block_count": block_count_with_unequal_budgets(rig, rank)}))
     smallest(0)
+
+
+def block_count_with_unequal_budgets(rig, rank):
+    sizing = rig.blueprint.sizing
+    ample = sizing.plan(64 * GIB, capped=True, runtime_bytes=0)
+    poor_bytes = ample.total_bytes - 2 * (ample.block_count - POOR_BLOCK_COUNT) * sizing.block_bytes
+    rig.memory.budget_bytes = lambda: [64 * GIB, poor_bytes][rank]
+    rig.memory.used_bytes = lambda: 0
+    return start_runner(rig.blueprint, rig.memory, None).plan.block_count
 
 
 if __name__ == "__main__":
