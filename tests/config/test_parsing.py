@@ -248,6 +248,8 @@ def test_weights_can_ship_inside_the_repository(tmp_path, folder, written):
     path = model_folder / "1" / "model.json"
     path.write_text(json.dumps({"Model": written, "tokenizer": written}))
     assert read_settings(path).model == read_values(path)["model"] == str(model_folder / folder)
+    assert read_settings(path).served_model_name == written
+    assert read_settings(path, {"served_model_name": "mine"}).served_model_name == "mine"
 
 
 def test_a_dot_is_the_folder_that_holds_the_config(tmp_path):

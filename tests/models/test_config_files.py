@@ -7,15 +7,18 @@ import sys
 
 import msgspec
 import pytest
+import sentencepiece
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from tests.support.families import LONGROPE, YARN, edit_json
+from tests.support.promises import LICENSE_PATH
 from ullage.config.checkpoint import Checkpoint
 from ullage.config.settings import Settings
 from ullage.messages.errors import LoadError
 from ullage.messages.requests import SamplingParams
 from ullage.models.architectures import FAMILIES
 from ullage.models.checkpoint import open_checkpoint
+from ullage.serving.vocabulary import load_vocabulary
 
 # Training, other heads, precision, and ids that the tokenizer supplies.
 INERT_KEYS = {
@@ -151,6 +154,28 @@ def test_a_decoding_strategy_that_is_not_applied_is_logged(copied_case, caplog):
     edit_json(folder / "generation_config.json", num_beams=4, typical_p=1.0)
     open_checkpoint(Settings(model=str(folder)))
     assert "suggests num_beams, which" in caplog.text
+
+
+def test_vllm_as_the_generation_config_keeps_only_the_files_ids(copied_case):
+    folder, _ = copied_case("llama2")
+    edit_json(folder / "generation_config.json", do_sample=False, max_new_tokens=40, eos_token_id=9)
+    checkpoint = open_checkpoint(Settings(model=str(folder), generation_config="vllm"))
+    assert checkpoint.sampling_defaults == {} and 9 in checkpoint.eos_token_ids
+
+
+def test_a_sentencepiece_model_alone_is_a_tokenizer(copied_case):
+    folder, _ = copied_case("llama2")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    sentencepiece.SentencePieceTrainer.train(
+        input=LICENSE_PATH, model_prefix=folder / "tokenizer", vocab_size=200, model_type="bpe", minloglevel=2
+    )
+    vocabulary = load_vocabulary(open_checkpoint(Settings(model=str(folder))))
+    text, oracle = (
+        "a copy of this Work",
+        sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")),
+    )
+    assert vocabulary.encode(text, add_special_tokens=False) == oracle.encode(text)
 
 
 def test_the_stored_dtype_is_that_of_the_files_not_the_config(copied_case):

@@ -15,6 +15,7 @@ _HELP: dict[str, tuple[str | None, str]] = {
     "revision": ("REF", "Branch, tag or commit on the hub."),
     "served_model_name": ("NAME", "The model's id in the OpenAI API."),
     "load_format": ("FORMAT", "auto, safetensors, pt, or dummy for random weights."),
+    "generation_config": ("SOURCE", "auto, or vllm to take no sampling defaults from the model."),
     "device": ("DEVICE", "auto, cpu or cuda."),
     "dtype": ("TYPE", "auto, float32, float16 or bfloat16."),
     "kv_cache_dtype": ("TYPE", "The type of cached keys and values."),

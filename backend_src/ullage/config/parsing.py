@@ -38,6 +38,8 @@ def read_values(path: Path) -> dict[str, object]:
     if isinstance(model := values.get("model"), str) and (folder := _folder_near(path, model.strip())):
         if values.get("tokenizer") == model:
             values["tokenizer"] = folder
+        if _is_unset(values.get("served_model_name")):
+            values["served_model_name"] = model.strip()
         values["model"] = folder
     return values
 
@@ -221,6 +223,7 @@ _READERS: Mapping[str, Reader] = {
     "revision": text,
     "served_model_name": _served_name,
     "load_format": choice("auto", "safetensors", "pt", "dummy", aliases=_LOADERS),
+    "generation_config": choice("auto", "vllm"),
     "device": choice("auto", "cpu", "cuda", aliases={"gpu": "cuda"}),
     "dtype": _DTYPE,
     "kv_cache_dtype": _DTYPE,

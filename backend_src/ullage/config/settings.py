@@ -23,6 +23,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     served_model_name: str | None = None
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
+    generation_config: Literal["auto", "vllm"] = "auto"
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"

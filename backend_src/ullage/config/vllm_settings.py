@@ -62,7 +62,6 @@ UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = {
     "enable_prompt_adapter": ((), _MERGE),
     "enable_prompt_embeds": ((), "send text or token ids"),
     "enable_reasoning": ((), "split the reasoning from the reply in the client"),
-    "generation_config": (("auto", "vllm"), "edit a local copy of the model's generation_config.json"),
     "guided_decoding_disable_any_whitespace": ((), "constrain whitespace with a regex or a grammar"),
     "hf_config_path": ((), _IN_CONFIG),
     "hf_overrides": ((), _IN_CONFIG),

@@ -62,7 +62,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
         generation = read_model_json(generation_path) if generation_path else config
         try:
             eos_ids += eos_token_ids(generation, spec.vocab_size)
-            defaults = sampling_defaults(generation)
+            defaults = sampling_defaults(generation) if settings.generation_config == "auto" else {}
         except ValueError as error:
             name = (generation_path or source.config_path).name
             raise LoadError(f"{settings.model} cannot be served. In {name}: {error}.") from None

@@ -67,7 +67,8 @@ def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, float | int]:
     if refused := _in_force(generation, dict.fromkeys(_REFUSED)):
         raise ValueError(
             f"{', '.join(refused)} would change every reply, and is not supported. Remove it from a local "
-            "copy of the model, and send stop, bad_words or logit_bias with requests instead"
+            'copy of the model, or set generation_config to "vllm", and send stop, bad_words or logit_bias '
+            "with requests instead"
         )
     if not_applied := _in_force(generation, _NOT_APPLIED):
         logger.warning(
