@@ -1,6 +1,7 @@
 """The GPU branch of the start-up, with a simulated driver, simulated graphs and the reference kernels."""
 
 import gc
+import json
 import os
 import weakref
 
@@ -195,3 +196,10 @@ def test_an_old_or_missing_gpu_is_refused_with_the_numbers(open_gpu):
         open_gpu(0)
     with pytest.raises(LoadError, match=r"needs 3 GPU.*sees 2"):
         open_gpu(1, tensor_parallel_size=2)
+
+
+def test_token_histories_that_int32_cannot_index_are_refused(tiny_llama, tmp_path):
+    config = json.loads(tiny_llama[1].config.to_json_string()) | {"max_position_embeddings": 2**20}
+    assert gpu_blueprint(tmp_path, ReferenceKernels, config, max_num_seqs=2046).sizing
+    with pytest.raises(LoadError, match=r"max_num_seqs \(2,047\) and max_model_len \(1,048,576\)"):
+        assert gpu_blueprint(tmp_path, ReferenceKernels, config, max_num_seqs=2047).sizing

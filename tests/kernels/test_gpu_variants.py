@@ -214,7 +214,7 @@ def test_launched_variants_compile_within_the_targets_limits(
         assert compiled.metadata.global_scratch_size == 0, f"{each.name} would allocate at each launch"
         if each.name in ("attend", "multiply_int8") and bounds.weight_dtype != torch.float32:
             assert re.search(r"\b(mma\.sync|wgmma\.mma_async)", compiled.asm["ptx"]), each.name
-        if each.name == "multiply_int8":
+        if each.name == "multiply_int8":  # its operands are overwritten, so no product may stay in flight
             assert not re.search(r"wgmma\.wait_group\S* [1-9]", compiled.asm["ptx"]), (
                 "a product stays in flight"
             )

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from ullage.config.limits import Limits
 from ullage.memory.arena import Buffers
+from ullage.messages.errors import LoadError
 from ullage.messages.steps import Chunk
 from ullage_kernels.sampling_tables import Mode, Row
 
 _PACKED_CHUNK = struct.Struct(f"{len(Chunk.__struct_fields__)}i")
+_MOST_HISTORY_ENTRIES = 2**31  # its indices are int32
 
 
 class StepShape(NamedTuple):
@@ -37,6 +39,11 @@ class StepInputs:
         self._sizes = [tokens, tokens, tokens, tokens, tokens * len(Row), limits.max_num_seqs + 1]
         self._spans = list(starmap(slice, pairwise(accumulate(self._sizes, initial=0))))
         self._history_width = limits.max_model_len + 1
+        if (entry_count := (limits.max_num_seqs + 1) * self._history_width) > _MOST_HISTORY_ENTRIES:
+            raise LoadError(
+                f"max_num_seqs ({limits.max_num_seqs:,}) and max_model_len ({limits.max_model_len:,}) need a "
+                f"history of {entry_count:,} tokens, but it can have {_MOST_HISTORY_ENTRIES:,}. Lower either."
+            )
         shape = (sum(self._sizes),)
         self._staging = [buffers.section("staging")("step inputs", shape, torch.int32) for _ in range(2)]
         self._device = buffers.section("activations")("step inputs", shape, torch.int32)
