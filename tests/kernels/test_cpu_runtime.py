@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -64,14 +65,20 @@ def every_call(kernels, count, options):
 
 
 @pytest.mark.parametrize("int8", [False, True])
-def test_nothing_is_compiled_or_allocated_after_the_first_call(int8):
+def test_nothing_is_compiled_or_allocated_after_the_first_call(int8, request):
     kernels = build(int8=int8)
-    for operation, *arguments in every_call(kernels, 1, options=False):
+    first_calls = every_call(kernels, 1, options=False)
+    for operation, *arguments in first_calls:
         operation(*arguments)
     calls = [
         call for count in (1, 2, 7, TOKENS) for on in (False, True) for call in every_call(kernels, count, on)
     ]
+    # A full collection empties Python's free lists, and a job's own tuples would then be counted.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     with event.install_recorder("numba:compiler_lock") as compilations:
+        for operation, *arguments in first_calls:
+            operation(*arguments)
         for operation, *arguments in calls:
             tracemalloc.start()
             operation(*arguments)
@@ -157,6 +164,11 @@ def test_racing_starts_fill_a_cache_that_the_next_one_loads_and_damage_is_surviv
     (code,) = tmp_path.glob("ullage/kernels-*/**/*.nbc")
     code.write_bytes(code.read_bytes()[:100])
     assert "is unusable" in output_of(start_norm(tmp_path))
+
+    (variant,) = tmp_path.glob("ullage/kernels-*/*")
+    shutil.rmtree(variant)
+    variant.touch()
+    assert "cannot be written" in output_of(start_norm(tmp_path))
 
 
 def test_an_unwritable_cache_costs_only_a_warning(tmp_path):

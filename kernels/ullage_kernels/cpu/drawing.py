@@ -84,8 +84,8 @@ def _random_bits(ids: Any, keys: tuple[int, int]) -> Any:
 
 @inlined
 def _mixed(x: Any) -> Any:
-    """MurmurHash3's 32-bit finaliser, of a number or a tile."""
+    """MurmurHash3's 32-bit finaliser, of a number or a tile. Negative factors cannot overflow int64."""
     x = x & _WORD
-    x = ((x ^ (x >> 16)) * 0x85EB_CA6B) & _WORD
-    x = ((x ^ (x >> 13)) * 0xC2B2_AE35) & _WORD
+    x = ((x ^ (x >> 16)) * (0x85EB_CA6B - 2**32)) & _WORD
+    x = ((x ^ (x >> 13)) * (0xC2B2_AE35 - 2**32)) & _WORD
     return x ^ (x >> 16)

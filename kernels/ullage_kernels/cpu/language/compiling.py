@@ -37,23 +37,30 @@ def compiled(kernel: Callable[..., Any], stored: torch.dtype = torch.float32) ->
     no dispatch, so no value can cause another compilation.
     """
     element = str(stored).removeprefix("torch.")
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(kernel)
-    # One folder for each variant: Numba numbers the variants in a folder without a lock.
-    if (folder := _cache_folder()) is not None:
-        shared_setting = numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(folder / f"{kernel.__name__}-{element}")
-        try:
-            dispatcher.enable_caching()
-        finally:
-            numba.config.CACHE_DIR = shared_setting
     signature = (_numba_type(kernel.__annotations__["job"], element),)
-    try:
-        return dispatcher.compile(signature)
-    except Exception as error:
-        if folder is None or isinstance(error, numba.core.errors.NumbaError):
+    jit = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
+    if (folder := _cache_folder()) is not None:
+        try:
+            # One folder for each variant: Numba numbers the variants in a folder without a lock.
+            return _cached_in(folder / f"{kernel.__name__}-{element}", jit(kernel)).compile(signature)
+        except numba.core.errors.NumbaError:
             raise
-        _warn_uncached(folder, error)  # a full disk, or a damaged file
-        return numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(kernel).compile(signature)
+        except Exception as error:  # a full disk, or a damaged file
+            _warn_uncached(folder, error)
+    return jit(kernel).compile(signature)
+
+
+def _cached_in(folder: Path, dispatcher: Any) -> Any:
+    shared_setting = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder)
+    try:
+        dispatcher.enable_caching()
+    finally:
+        numba.config.CACHE_DIR = shared_setting
+    # Numba falls back on folders that are not named for the sources, where stale code could be found.
+    if not Path(dispatcher.stats.cache_path).is_relative_to(folder):
+        raise OSError(f"{folder.name} cannot be written")
+    return dispatcher
 
 
 def _numba_type(hint: Any, stored: str) -> Any:
@@ -64,15 +71,22 @@ def _numba_type(hint: Any, stored: str) -> Any:
     return types.NamedTuple([_numba_type(field, stored) for field in hint.__annotations__.values()], hint)
 
 
-@cache
-def _cache_folder() -> Path | None:
-    """Numba notices edits only to a kernel's own file, so the folder is named for all the sources."""
+def _source_digest() -> str:
+    """Numba notices edits only to a kernel's own file, so the cache is named for all the sources."""
     digest = hashlib.sha256(f"{sys.version} {numba.__version__} {target.NAME} {target.FEATURES}".encode())
     package = Path(__file__).parents[2]
     for source in sorted([*package.glob("*.py"), *package.glob("cpu/**/*.py")]):
         digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+_DIGEST = _source_digest()  # at import: after a later edit, the code in memory would be kept under a new name
+
+
+@cache
+def _cache_folder() -> Path | None:
     parent = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    folder = Path(parent, "ullage", f"kernels-{digest.hexdigest()[:16]}")
+    folder = Path(parent, "ullage", f"kernels-{_DIGEST}")
     try:
         folder = folder.expanduser()
         folder.mkdir(parents=True, exist_ok=True)
