@@ -101,9 +101,13 @@ def decode_bytes(config: Config, context: int) -> int:
 
 
 def prefill_flops(config: Config, token_count: int) -> int:
-    """The layers' products, and the two of causal attention over half of the square."""
+    """The layers' products, and the two of causal attention over half of the square.
+
+    After the last layer's attention only one token goes on.
+    """
     attention = 2 * config["num_hidden_layers"] * config["hidden_size"] * token_count**2
-    return 2 * _layer_parameters(config) * token_count + attention
+    skipped = (config["hidden_size"] + 3 * config["intermediate_size"]) * config["hidden_size"]
+    return 2 * (_layer_parameters(config) * token_count - skipped * (token_count - 1)) + attention
 
 
 def _layer_parameters(config: Config) -> int:

@@ -63,7 +63,8 @@ def ullage_logits(model: str, ids: list[int], *, int8: bool) -> Tensor:
     caches = [reserve("cache", cache_shape, bounds.kv_dtype) for _ in decoder.layers]
     tokens, positions = torch.tensor(ids, dtype=torch.int32), torch.arange(count, dtype=torch.int32)
     batch = Batch(torch.zeros_like(tokens), positions, tokens.new_tensor([0, count]), blocks[None], count)
-    return decoder.logits(decoder.forward(decoder.embed(tokens, batch), batch, caches))[:, : spec.vocab_size]
+    hidden = decoder.forward(decoder.embed(tokens, batch), batch, caches, positions)
+    return decoder.logits(hidden)[:, : spec.vocab_size]
 
 
 def llama_logits(python: Path, gguf_file: Path, ids: list[int]) -> Tensor:

@@ -64,7 +64,7 @@ def run_decoder(decoder, ids, chunk_sizes=(256,)):
         positions = integers(range(start, start + len(chunk)))
         starts = integers([0, len(chunk)])
         batch = Batch(torch.zeros_like(chunk), positions, starts, table, len(chunk))
-        hidden = decoder.forward(decoder.embed(chunk, batch), batch, caches)
+        hidden = decoder.forward(decoder.embed(chunk, batch), batch, caches, positions - start)
         logits.append(decoder.logits(hidden)[:, : bounds.vocab_size].float().clone())
         start += len(chunk)
     return torch.cat(logits)

@@ -21,15 +21,14 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, tiles: TileEncoder | None, limits: Limits, buffers: Buffers) -> None:
         self.decoder = decoder
         self.tiles = tiles
-        self._kernels = kernels = decoder.kernels
+        self._kernels = decoder.kernels
         self._limits = limits
         self._slots = SlotTables(limits, buffers)
         self._inputs = StepInputs(limits, buffers)
         self._results = StepResults(limits, buffers)
-        reserve = buffers.section("activations")
-        self._ids = reserve("step inputs", (limits.max_num_batched_tokens,), torch.int32)
-        shape = (kernels.bounds.sampler_rows, decoder.spec.hidden_size)
-        self._logit_inputs = reserve("rows for logits", shape, kernels.activation_dtype)
+        self._ids = buffers.section("activations")(
+            "step inputs", (limits.max_num_batched_tokens,), torch.int32
+        )
         self._padding = Chunk(self._slots.spare_slot, 0, 1, 1, 0, 0, 0, 0, False)
         self.detach()
 
@@ -84,12 +83,11 @@ class ModelRunner:
         embedded = self.decoder.embed(self._ids[tokens], batch)
         if self.tiles:
             self.tiles.overwrite(embedded, tiles)
-        hidden = self.decoder.forward(embedded, batch, self._caches)
+        hidden = self.decoder.forward(embedded, batch, self._caches, inputs.row_tokens[: shape.row_count])
 
         # Logits are as wide as the vocabulary, so they exist only a few rows at a time.
-        for first in range(0, shape.row_count, len(self._logit_inputs)):
-            rows = slice(first, min(first + len(self._logit_inputs), shape.row_count))
-            chosen = self._logit_inputs[: rows.stop - first]
-            self._kernels.gather(hidden, inputs.row_tokens[rows], chosen)
-            logits = self.decoder.logits(chosen)
+        most_rows = self._kernels.bounds.sampler_rows
+        for first in range(0, shape.row_count, most_rows):
+            rows = slice(first, min(first + most_rows, shape.row_count))
+            logits = self.decoder.logits(hidden[rows])
             self._kernels.sample(logits, inputs.rows[rows], self._slots.sampler, self._results.rows(rows))

@@ -77,8 +77,8 @@ class Decoder:
         self.group.all_reduce(embedded)
         return embedded
 
-    def forward(self, embedded: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """The final, normed `[tokens, hidden]`. `embedded` is used up: it becomes the residual stream."""
+    def forward(self, embedded: Tensor, batch: Batch, caches: Sequence[Tensor], wanted: Tensor) -> Tensor:
+        """The final, normed rows of the tokens that `wanted` lists. `embedded` is used up."""
         kernels, all_reduce, activation = self.kernels, self.group.all_reduce, self.spec.activation
         residual, tokens = embedded, embedded.shape[0]
         hidden, qkv = self._hidden[:tokens], self._qkv[:tokens]
@@ -94,6 +94,10 @@ class Decoder:
             kernels.linear(hidden, layer.qkv, qkv)
             kernels.rotate_and_cache(qkv, layer.attention, batch, cache)
             kernels.attend(qkv, layer.attention, batch, cache, attended)
+            if layer is self.layers[-1]:  # the other tokens have written their last keys, and are done
+                attended = self._gather(attended, wanted, into=qkv)
+                residual, hidden = self._gather(residual, wanted, into=hidden), residual[: len(wanted)]
+                mlp = mlp[: len(wanted)]
             kernels.linear(attended, layer.attention_output, hidden)
             all_reduce(hidden)
             if layer.attention_update_norm is not None:
@@ -113,6 +117,11 @@ class Decoder:
         part = self._logits[: hidden_rows.shape[0]]
         self.kernels.linear(hidden_rows, self.head, part)
         return self.group.gather_columns(part)
+
+    def _gather(self, source: Tensor, rows: Tensor, into: Tensor) -> Tensor:
+        out = into.view(-1)[: len(rows) * source.shape[1]].view(len(rows), -1)
+        self.kernels.gather(source, rows, out)
+        return out
 
     def _layer(self, weights: Reserve, kind: AttentionSpec) -> Layer:
         spec, shard, matrix, hidden = self.spec, self.shard, self.kernels.matrix, self.spec.hidden_size
