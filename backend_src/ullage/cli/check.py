@@ -131,6 +131,8 @@ def _check_graphs_of_one_layer(whole: Blueprint, memory: DeviceMemory) -> CheckR
 
 
 def _version(package: str) -> str:
+    if package == "torch":
+        return torch.__version__  # names the build, which PyPI's metadata leaves out
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:  # the CPU image leaves the GPU compiler out
