@@ -26,9 +26,8 @@ class ModelRunner:
         self._slots = SlotTables(limits, buffers)
         self._inputs = StepInputs(limits, buffers)
         self._results = StepResults(limits, buffers)
-        self._ids = buffers.section("activations")(
-            "step inputs", (limits.max_num_batched_tokens,), torch.int32
-        )
+        reserve = buffers.section("activations")
+        self._ids = reserve("step inputs", (limits.max_num_batched_tokens,), torch.int32)
         self._padding = Chunk(self._slots.spare_slot, 0, 1, 1, 0, 0, 0, 0, False)
         self.detach()
 

@@ -26,9 +26,8 @@ _LEAST_PROMPT_BYTES = 64 * 1024
 _MOST_PROMPT_BYTES = 16 * MIB
 _LOWEST_TEMPERATURE = 1e-5  # below this, dividing by it overflows and the outcome is greedy anyway
 _LONGEST_TIMEOUT_SECONDS = 7 * 86_400
-_PREPAID_REPLY_TOKENS = (
-    8192  # with no max_tokens: a few replies charged for a long context would fill the queue
-)
+# For a reply with no max_tokens. A few that were charged for a whole long context would fill the queue.
+_PREPAID_REPLY_TOKENS = 8192
 
 # What a request costs in host memory, as Python objects in the stub and the engine.
 _BYTES_PER_ID = 48
