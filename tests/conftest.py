@@ -8,3 +8,15 @@ def tiny_llama(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("tiny-llama")
     return folder, save_tiny(folder)
+
+
+@pytest.fixture
+def ranks_run(tmp_path, monkeypatch):
+    """`ranks_run(source)` makes new engine processes run that program."""
+
+    def install(source):
+        (tmp_path / "scripted_rank.py").write_text(source)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+        monkeypatch.setattr("ullage.serving.group.ENGINE_MODULE", "scripted_rank")
+
+    return install

@@ -2,11 +2,9 @@
 
 import json
 import queue
-import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -21,7 +19,8 @@ from tritonclient.utils import (
     triton_to_np_dtype,
 )
 
-from tests.support.server import free_port
+from tests.support.server import free_port, wait_until
+from ullage.cli.ports import is_listening
 
 TEMPLATES = {
     "llm": "{% for message in messages %}{{ message.content }}{% endfor %}",
@@ -133,25 +132,13 @@ def _response(outputs):
     return response
 
 
-def eventually(check, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not check():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 @contextmanager
 def running_gateway(triton_url, *flags, env=None):
     port = free_port()
     command = [sys.executable, "-m", "ullage_client.gateway", "--triton-url", triton_url, "--port", str(port)]
     process = subprocess.Popen([*command, *flags], env=env)
     try:
-        eventually(lambda: is_listening(port) or process.poll() is not None)
+        wait_until(lambda: is_listening("127.0.0.1", port) or process.poll() is not None, 60)
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http:
             yield process, http
     finally:

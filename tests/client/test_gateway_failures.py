@@ -12,12 +12,11 @@ import pytest
 from tests.client.fake_triton import (
     HANG,
     FakeTriton,
-    eventually,
-    is_listening,
     running_gateway,
     step,
 )
-from tests.support.server import free_port
+from tests.support.server import free_port, wait_until
+from ullage.cli.ports import is_listening
 
 CHAT = {"model": "llm", "messages": [{"role": "user", "content": "Hello"}]}
 COMPLETION = {"model": "llm", "prompt": "a"}
@@ -240,7 +239,7 @@ def test_bodies_are_limited_singly_and_together(triton):
         assert http.post("/v1/completions", content=full).status_code == 429
         for connection in held:
             connection.close()
-        eventually(lambda: http.post("/v1/completions", content=full).is_success)
+        wait_until(lambda: http.post("/v1/completions", content=full).is_success, 60)
 
 
 def test_health_follows_the_engine_and_sigterm_lets_requests_finish():
@@ -249,7 +248,7 @@ def test_health_follows_the_engine_and_sigterm_lets_requests_finish():
         assert http.get("/health").status_code == 503
         assert http.post("/v1/completions", json=COMPLETION).status_code == 503
         with FakeTriton(port) as triton, ThreadPoolExecutor() as pool:
-            eventually(lambda: http.get("/health").is_success)
+            wait_until(lambda: http.get("/health").is_success, 60)
             triton.ready = False
             response = http.get("/health")
             assert (response.status_code, "restarting" in response.text) == (503, True)
@@ -258,7 +257,7 @@ def test_health_follows_the_engine_and_sigterm_lets_requests_finish():
             pending = pool.submit(http.post, "/v1/completions", json=COMPLETION)
             triton.hung.get(timeout=30)
             process.terminate()
-            eventually(lambda: not is_listening(http.base_url.port))
+            wait_until(lambda: not is_listening("127.0.0.1", http.base_url.port), 60)
             triton.release.set()
             assert pending.result().json()["choices"][0]["text"] == "Late"
             process.wait(30)

@@ -13,7 +13,6 @@ import pytest
 
 from tests.support.server import wait_until
 from ullage.messages.engine import Exited
-from ullage.serving import group as groups
 from ullage.serving.group import EngineGroup
 
 TALKATIVE_RANK = """
@@ -41,16 +40,6 @@ def run_rank(placement):
 sys.modules["ullage.execution.engine"] = types.SimpleNamespace(run_rank=run_rank)
 process.main()
 """
-
-
-@pytest.fixture
-def ranks_run(tmp_path, monkeypatch):
-    def install(source):
-        (tmp_path / "scripted_rank.py").write_text(source)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-        monkeypatch.setattr(groups, "ENGINE_MODULE", "scripted_rank")
-
-    return install
 
 
 def ending_of(size, disturb=None, listener=None, once_caught=signal.SIGUSR1):

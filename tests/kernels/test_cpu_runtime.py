@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 import tracemalloc
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import pytest
 import torch
 from numba.core import event
 
+from tests.support.server import wait_until
 from ullage_kernels.cpu import ceilings
 from ullage_kernels.cpu.kernels import CpuKernels
 from ullage_kernels.interface import Attention, Batch, Bounds, Norm
@@ -107,19 +107,13 @@ def test_helpers_sleep_when_idle_wake_for_work_and_end_with_their_kernels():
     helpers = [psutil.Process(thread.native_id) for thread in set(threading.enumerate()) - before]
     assert len(helpers) == 2
 
-    def wait_until(condition):
-        deadline = time.monotonic() + 60
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-
     def switches():
         return [helper.num_ctx_switches().voluntary for helper in helpers]
 
-    wait_until(lambda: all(helper.status() == psutil.STATUS_SLEEPING for helper in helpers))
+    wait_until(lambda: all(helper.status() == psutil.STATUS_SLEEPING for helper in helpers), 60)
     slept = switches()
     kernels.norm(x, norm, x)
-    wait_until(lambda: switches() != slept)
+    wait_until(lambda: switches() != slept, 60)
     del kernels
     gc.collect()
     assert set(threading.enumerate()) <= before

@@ -15,7 +15,7 @@ from ullage.execution.channel import Channel
 from ullage.messages.engine import Abort
 from ullage.messages.errors import LoadError, OverloadedError, RequestError, RequestTimeoutError
 from ullage.messages.framing import frame
-from ullage.serving import admission, engine, group
+from ullage.serving import admission, engine
 
 ENGINE_SETTINGS = {"max_model_len": 512, "max_num_seqs": 4, "max_queued_bytes": 1 << 20}
 
@@ -115,10 +115,8 @@ def test_a_busy_engine_finishes_reading_a_message_that_has_begun():
     assert received == message
 
 
-def test_the_first_start_has_a_deadline(tiny_llama, tmp_path, monkeypatch):
-    (tmp_path / "silent_rank.py").write_text("import time; time.sleep(600)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(group, "ENGINE_MODULE", "silent_rank")
+def test_the_first_start_has_a_deadline(tiny_llama, ranks_run, monkeypatch):
+    ranks_run("import time; time.sleep(600)")
     monkeypatch.setattr(engine, "FIRST_START_SECONDS", 1.0)
 
     with pytest.raises(LoadError, match="not ready in 1 s"):
