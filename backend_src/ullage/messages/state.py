@@ -11,10 +11,20 @@ from ullage.config.limits import Limits
 
 
 class KvState(Struct, frozen=True, kw_only=True):
-    """A key and a value for each position, on one rank. Layers whose states are equal share a group."""
+    """What a layer keeps for each position, on one rank. Layers whose states are equal share a group."""
 
-    width: int  # elements of a position's key, in all KV heads together, and of its value
+    width: int  # elements of a position in one plane: all KV heads together, or the latent
     window: int = 0  # only the last this many positions are read; 0 for all
+    planes: int = 2  # keys and values; 1 for a latent, from which both come
+
+
+class RecurrentState(Struct, frozen=True):
+    """What a layer keeps for a whole sequence, on one rank. Every token overwrites it."""
+
+    size: int  # float32 elements, a multiple of 16
+
+
+LayerState = KvState | RecurrentState
 
 
 class FullGroup(Struct, frozen=True, tag="full"):
