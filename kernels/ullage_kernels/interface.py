@@ -14,7 +14,19 @@ import torch
 from torch import Tensor
 
 from ullage_kernels.formats import MatrixFormat, group_count, quantize
-from ullage_kernels.operands import Activation, Attention, Batch, Experts, Matrix, Norm, PagedCache, Router
+from ullage_kernels.operands import (
+    Activation,
+    Attention,
+    Batch,
+    Experts,
+    LatentAttention,
+    Matrix,
+    Norm,
+    PagedCache,
+    Recurrence,
+    Router,
+    ScratchOperand,
+)
 from ullage_kernels.sampling_tables import SampleResults, SamplerTables
 from ullage_kernels.scratch import Reserve, Scratch
 
@@ -64,7 +76,7 @@ class Kernels(ABC):
         values = reserve(name, shape, format.dtype)
         scale_shape = (*stack, rows, group_count(columns))
         scales = reserve(f"{name}.scales", scale_shape, torch.float16) if format.scaled else None
-        offsets = reserve(f"{name}.bias", (rows,), self.activation_dtype) if bias else None
+        offsets = reserve(f"{name}.bias", (*stack, rows), self.activation_dtype) if bias else None
         return Matrix(rows, columns, gated, format, values, scales, offsets)
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
@@ -79,7 +91,7 @@ class Kernels(ABC):
         matrix.values[span].copy_(rows.to(matrix.values.dtype).contiguous())
 
     @abstractmethod
-    def reserve_scratch(self, operand: Attention | Router | Experts) -> None:
+    def reserve_scratch(self, operand: ScratchOperand) -> None:
         """Make room for the operand's worst step. Every such operand comes here before any step runs."""
 
     def record(self, issue: Callable[[], None]) -> Callable[[], None]:
@@ -107,11 +119,15 @@ class Kernels(ABC):
     def rescale(self, x: Tensor, scale: float, soft_cap: float = 0.0) -> None:
         """x *= scale. Then, with a cap, x = soft_cap * tanh(x / soft_cap), or NaN where x is not finite."""
 
+    def multiply(self, x: Tensor, factors: Tensor, activation: Activation | None = None) -> None:
+        """x *= f(factors), of x's shape. They are a run of an activation's columns, or one row, expanded."""
+        raise NotImplementedError
+
     # Norms
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        """out = norm(x). `out` may be `x`."""
+        """out = norm(x). `out` may be `x`. A row may be a head, so there may be more rows than tokens."""
 
     @abstractmethod
     def add_norm(self, residual: Tensor, update: Tensor, norm: Norm, out: Tensor) -> None:
@@ -160,13 +176,49 @@ class Kernels(ABC):
     def rotate_and_cache(self, qkv: Tensor, attention: Attention, batch: Batch, cache: PagedCache) -> None:
         """Norm and rotate the queries in place, and write the normed, rotated keys and the values to `cache`.
 
-        A row of `qkv` holds the query heads, the key heads, then the value heads. Only its queries are
+        A row of `qkv` holds the query heads, then any key heads, then any value heads. Only its queries are
         defined afterwards.
         """
 
     @abstractmethod
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: PagedCache, out: Tensor) -> None:
         """Attend from the queries in `qkv` to the cache, read in place. `out` is `[tokens, heads * size]`."""
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        attention: LatentAttention,
+        batch: Batch,
+        cache: PagedCache,
+        out: Tensor,
+    ) -> None:
+        """Norm, rotate and cache `latents`, and attend to the cache. Both inputs may be overwritten.
+
+        Each head of `queries` is its unrotated part, then the part to rotate. A row of `latents` is the
+        latent, then the key to rotate. `out` is `[tokens, heads * value_up.rows]`.
+        """
+        raise NotImplementedError
+
+    # Recurrences
+
+    def recur(
+        self,
+        channels: Tensor,
+        logits: Tensor,
+        recurrence: Recurrence,
+        batch: Batch,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Take each chunk on from its slot's row of `states`, or from zeros at position 0, and update it.
+
+        `channels` is the first columns of an activation. A row of `logits` has each head's step logit and
+        then, for the delta rule, each head's write logit. `states` is float32 `[slots, state_size]`, with a
+        row stride that is a multiple of 16. `out` is `[tokens, head_count * value_size]`. Chunks that only
+        pad a batch may share a slot, and their results are then undefined but finite.
+        """
+        raise NotImplementedError
 
     # Sampling
 

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from ullage_kernels.formats import MatrixFormat
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "clamped_swiglu"]
+"""relu2 is the square of relu. clamped_swiglu is for gated matrices only, and is not f(gate) * up. With
+g = min(gate, SWIGLU_LIMIT), it is g * sigmoid(SWIGLU_ALPHA * g) * (clamp(up, +-SWIGLU_LIMIT) + 1), or NaN
+where gate or up is not finite.
+"""
+
+SWIGLU_ALPHA = 1.702
+SWIGLU_LIMIT = 7.0
 
 
 @dataclass(frozen=True)
@@ -15,7 +22,7 @@ class Matrix:
     """The weights of `x @ W.T + bias`, where W is `[rows, columns]`, in a layout private to the set.
 
     In a gated matrix the first half of the rows is the gate and the second half what it multiplies.
-    In a stack of matrices, `values` and `scales` have one more axis in front, and there is no bias.
+    In a stack of matrices, every tensor has one more axis in front.
     """
 
     rows: int
@@ -28,8 +35,8 @@ class Matrix:
 
     def of_expert(self, index: int) -> "Matrix":
         """One matrix of a stack."""
-        scales = None if self.scales is None else self.scales[index]
-        return replace(self, values=self.values[index], scales=scales)
+        scales, bias = (None if part is None else part[index] for part in (self.scales, self.bias))
+        return replace(self, values=self.values[index], scales=scales, bias=bias)
 
 
 @dataclass(frozen=True)
@@ -48,51 +55,118 @@ class Attention:
     `rotary` is float32 `[positions, rotary_size]`: cosines in the first half of a row and sines in the
     second. Element i of a head pairs with element i + rotary_size / 2, and elements past `rotary_size`
     (which is even) are left alone. The head norms are RMSNorms, applied before the rotation.
+
+    `projections` names the heads in a row of `qkv`. With "qk" the values are the keys as they come, before
+    `key_norm` and the rotation. With "q" the layer writes nothing, and reads another layer's cache.
     """
 
     head_count: int
     kv_head_count: int
-    head_size: int  # a multiple of 16, at most 256
+    head_size: int  # a multiple of 16, at most 512
     scale: float
+    projections: Literal["qkv", "qk", "q"] = "qkv"
     rotary: Tensor | None = None
+    rotary_axes: Tensor | None = None  # int32 [rotary_size / 2]: which of three positions turns each pair
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    query_scales: Tensor | None = None  # float32 [positions]: multiplies a query, by its place in the cache
+    sinks: Tensor | None = None  # float32 [heads]: one more score in the softmax, whose value is zero
     window: int = 0  # a query sees this many positions, its own included; 0 for all
     causal: bool = True  # if not, a query sees up to the last position of its chunk
     soft_cap: float = 0.0  # if set, a scaled score s becomes soft_cap * tanh(s / soft_cap)
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """Causal attention whose cache holds, for all heads together, a latent and one rotated key.
+
+    Head h's key at a position is `key_up[h].T @ latent` followed by the rotated key, and its value is
+    `value_up[h] @ latent`. A set may apply `key_up` to the query and `value_up` to the output instead, and so
+    never expand the cache. `rotary` is as `Attention`'s, and turns the whole of the rotated part.
+    """
+
+    head_count: int
+    latent_size: int  # a multiple of 16, at most 512
+    rotary_size: int  # a multiple of 16, at most 64
+    scale: float
+    rotary: Tensor
+    latent_norm: Norm  # an RMSNorm, applied before the latent is cached
+    key_up: Matrix  # a stack of [latent_size, the unrotated part of a key], a multiple of 16 up to 256
+    value_up: Matrix  # a stack of [a head's value, latent_size], likewise
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """A short convolution and then a linear recurrence, both of which carry state from token to token.
+
+    1. A token's channels are the query heads, the key heads, then the value heads. Each channel is replaced
+       by silu(`bias` + the sum over i of `taps[i]` * its value `len(taps) - 1 - i` tokens ago, or zero).
+    2. Each value head has a `[key_size, value_size]` matrix S, and uses the query q and key k of head
+       h // (head_count / key_head_count). Its step is softplus(its step logit + `step_bias`), and
+       S *= exp(-exp(`log_decay`) * step).
+    3. "delta": q and k are divided by sqrt(their sum of squares + 1e-6), and q by sqrt(key_size) too. Then
+       S += outer(k, sigmoid(its write logit) * (v - S.T @ k)), and the output is S.T @ q.
+       "mamba2": S += outer(k, step * v), and the output is S.T @ q + `skip` * v.
+    """
+
+    rule: Literal["delta", "mamba2"]
+    head_count: int
+    key_head_count: int
+    key_size: int  # a multiple of 16, at most 256
+    value_size: int  # likewise
+    taps: Tensor  # float32 [2 to 8, channel_count]
+    bias: Tensor | None  # float32 [channel_count]
+    log_decay: Tensor  # float32 [head_count], as are the next two
+    step_bias: Tensor
+    skip: Tensor | None  # for "mamba2"
+
+    @property
+    def channel_count(self) -> int:
+        return 2 * self.key_head_count * self.key_size + self.head_count * self.value_size
+
+    @property
+    def state_size(self) -> int:
+        """The float32 elements kept for a sequence, in an order private to the set."""
+        return (len(self.taps) - 1) * self.channel_count + self.head_count * self.key_size * self.value_size
+
+
+@dataclass(frozen=True, kw_only=True)
 class Router:
     """Chooses each token's experts, and how much each of them counts.
 
-    1. An expert's score is the softmax or the sigmoid of `x @ matrix.T`, all in float32.
+    1. An expert's score is the softmax or the sigmoid of `x @ matrix.T + bias`, all in float32.
     2. Its rank is by score + `selection_bias`. The lowest index wins a tie, among groups too.
     3. The experts are in `group_count` equal runs. If `top_group_count` is fewer, only that many groups
        stay: those whose two best experts have the highest sum of score + bias.
     4. The `top_k` best of the experts that stay are chosen, best first.
-    5. Their weights are their scores, divided by (their sum + 1e-20) if `renormalize`, times `scale`.
+    5. Their weights are their scores, divided by (their sum + 1e-20) if `renormalize`, times `scale`,
+       times their own `expert_scales`.
     """
 
-    matrix: Matrix  # [at most 1,024 experts, hidden], in floats and with no bias
+    matrix: Matrix  # [at most 1,024 experts, hidden], in floats
     top_k: int  # at most 32
     scoring: Literal["softmax", "sigmoid"]
     renormalize: bool
     selection_bias: Tensor | None = None  # float32 [experts]
     scale: float = 1.0
+    expert_scales: Tensor | None = None  # float32 [experts]
     group_count: int = 1
     top_group_count: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """Gated MLPs of one shape, as two stacks of matrices in one format."""
+    """MLPs of one shape, as two stacks of matrices in one format. Their width need not be the router's."""
 
     count: int
     top_k: int  # experts for each token
-    gate_up: Matrix  # gated, each [2 * units, hidden]
-    down: Matrix  # each [hidden, units]
+    gate_up: Matrix  # each [2 * units, width] if gated, and otherwise [units, width]
+    down: Matrix  # each [width, units]
     activation: Activation
+
+
+ScratchOperand = Attention | LatentAttention | Recurrence | Router | Experts
 
 
 @dataclass(frozen=True)
@@ -101,7 +175,7 @@ class Batch:
 
     slots: Tensor  # [tokens]: the sequence's row in a block table
     positions: Tensor  # [tokens]: where in its sequence's cache a token is
-    rotary_positions: Tensor  # [tokens]: the row of `Attention.rotary` by which it is rotated
+    rotary_positions: Tensor  # [tokens], or [tokens, 3] for `rotary_axes`: the row of `rotary` that turns it
     chunk_starts: Tensor  # [chunks + 1]: the first token of each chunk, then the token count
     longest_chunk: int
 
@@ -114,7 +188,8 @@ class PagedCache:
     sees, past its end or before its window, may be anything, NaN included.
     """
 
-    # [2, blocks, kv_heads * block_size * head_size] in `Bounds.kv_dtype`: keys, then values. The order within
-    # the last axis is private to the set.
+    # [2, blocks, kv_heads * block_size * head_size] in `Bounds.kv_dtype`: keys, then values. Latents are
+    # [1, blocks, block_size * (latent_size + rotary_size)]. The order within the last axis is private to the
+    # set. The other two axes may have any strides that are multiples of 16.
     blocks: Tensor
     block_table: Tensor  # int32 [slots, blocks of the longest sequence]

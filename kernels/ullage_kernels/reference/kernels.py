@@ -9,7 +9,22 @@ from torch.nn import functional
 
 from ullage_kernels.formats import GROUP_SIZE
 from ullage_kernels.interface import Kernels
-from ullage_kernels.operands import Activation, Attention, Batch, Experts, Matrix, Norm, PagedCache, Router
+from ullage_kernels.operands import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    Attention,
+    Batch,
+    Experts,
+    LatentAttention,
+    Matrix,
+    Norm,
+    PagedCache,
+    Recurrence,
+    Router,
+    ScratchOperand,
+)
+from ullage_kernels.reference.recurrence import recur_chunk
 from ullage_kernels.reference.sampler import sample_row
 from ullage_kernels.sampling_tables import SampleResults, SamplerTables
 
@@ -18,6 +33,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -26,7 +43,7 @@ class ReferenceKernels(Kernels):
 
     activation_dtype = torch.float32
 
-    def reserve_scratch(self, operand: Attention | Router | Experts) -> None:
+    def reserve_scratch(self, operand: ScratchOperand) -> None:
         """This set allocates as it goes."""
 
     def embed(self, table: Matrix, ids: Tensor, first_id: int, scale: float, out: Tensor) -> None:
@@ -40,6 +57,9 @@ class ReferenceKernels(Kernels):
 
     def rescale(self, x: Tensor, scale: float, soft_cap: float = 0.0) -> None:
         x.copy_(_capped(x * scale, soft_cap))
+
+    def multiply(self, x: Tensor, factors: Tensor, activation: Activation | None = None) -> None:
+        x *= _ACTIVATIONS[activation](factors) if activation else factors
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         out.copy_(_normed(x.float(), norm))
@@ -59,7 +79,9 @@ class ReferenceKernels(Kernels):
 
     def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor) -> None:
         product = _product(x, matrix)
-        if matrix.gated:
+        if activation == "clamped_swiglu":
+            out.copy_(_clamped_swiglu(*product.chunk(2, dim=1)))
+        elif matrix.gated:
             gate, up = product.chunk(2, dim=1)
             out.copy_(_ACTIVATIONS[activation](gate) * up)
         else:
@@ -79,6 +101,8 @@ class ReferenceKernels(Kernels):
         shares = scores.gather(1, chosen)
         if router.renormalize:
             shares /= shares.sum(dim=1, keepdim=True) + 1e-20
+        if router.expert_scales is not None:
+            shares *= router.expert_scales[chosen]
         ids.copy_(chosen)
         weights.copy_(torch.where(finite, shares * router.scale, torch.nan))
 
@@ -92,48 +116,114 @@ class ReferenceKernels(Kernels):
         out.copy_((outputs * weights[..., None]).sum(dim=1))
 
     def rotate_and_cache(self, qkv: Tensor, attention: Attention, batch: Batch, cache: PagedCache) -> None:
-        queries, keys, values = _heads(qkv, attention)
-        positions, rotary_rows = batch.positions.long(), batch.rotary_positions.long()
-        queries.copy_(_rotated(queries.float(), attention.query_norm, attention.rotary, rotary_rows))
-        keys = _rotated(keys.float(), attention.key_norm, attention.rotary, rotary_rows)
-        blocks = cache.block_table[batch.slots.long(), positions // self.bounds.block_size].long()
-        for half, heads in zip(self._pages(cache, attention), (keys, values), strict=True):
-            half[blocks, :, positions % self.bounds.block_size] = heads.to(half.dtype)
+        heads = qkv.unflatten(1, (-1, attention.head_size))
+        queries = heads[:, : attention.head_count]
+        angles = _angles(attention.rotary, attention.rotary_axes, batch)
+        queries.copy_(_rotated(queries.float(), attention.query_norm, angles))
+        if attention.query_scales is not None:
+            queries *= attention.query_scales[batch.positions.long(), None, None]
+        if attention.projections == "q":
+            return
+        keys = heads[:, attention.head_count :][:, : attention.kv_head_count].float()
+        values = heads[:, -attention.kv_head_count :].float()
+        planes = _rotated(keys, attention.key_norm, angles), _rotated(values, attention.value_norm, None)
+        self._write(torch.stack(planes), batch, cache)
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: PagedCache, out: Tensor) -> None:
-        queries = _heads(qkv, attention)[0].float()
+        queries = qkv.unflatten(1, (-1, attention.head_size))[:, : attention.head_count].float()
         group_size = attention.head_count // attention.kv_head_count
-        starts = batch.chunk_starts.tolist()
-        for chunk in map(slice, starts, starts[1:]):
+        for chunk in _chunks(batch):
             asking = batch.positions[chunk, None]
             first_seen = max(0, int(asking[0]) - attention.window + 1) if attention.window else 0
             context = torch.arange(first_seen, int(asking[-1]) + 1, device=qkv.device)
-            blocks = cache.block_table[
-                int(batch.slots[chunk.start]), context // self.bounds.block_size
-            ].long()
-            keys, values = (
-                half[blocks, :, context % self.bounds.block_size].float().repeat_interleave(group_size, dim=1)
-                for half in self._pages(cache, attention)
-            )
+            cached = self._read(cache, int(batch.slots[chunk.start]), context, attention.head_size)
+            keys, values = cached.repeat_interleave(group_size, dim=2)
             scores = torch.einsum("qhd,khd->hqk", queries[chunk], keys) * attention.scale
             scores = _capped(scores, attention.soft_cap)
             if attention.causal:
                 scores.masked_fill_(context > asking, -torch.inf)
             if attention.window:
                 scores.masked_fill_(context <= asking - attention.window, -torch.inf)
-            out[chunk] = torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values).flatten(1)
+            if attention.sinks is not None:
+                scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(asking), 1)], dim=2)
+            shares = scores.softmax(dim=-1)[..., : len(context)]
+            out[chunk] = torch.einsum("hqk,khd->qhd", shares, values).flatten(1)
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        attention: LatentAttention,
+        batch: Batch,
+        cache: PagedCache,
+        out: Tensor,
+    ) -> None:
+        sizes, angles = [attention.latent_size, attention.rotary_size], _angles(attention.rotary, None, batch)
+        latent, key = latents[:, None].float().split(sizes, dim=2)
+        row = torch.cat([_normed(latent, attention.latent_norm), _rotated(key, None, angles)], dim=2)
+        self._write(row[None], batch, cache)
+
+        heads = queries.float().unflatten(1, (attention.head_count, -1))
+        plain, rotated = heads.split([attention.key_up.columns, attention.rotary_size], dim=2)
+        rotated = _rotated(rotated, None, angles)
+        key_up, value_up = (_widened(stack, slice(None)) for stack in (attention.key_up, attention.value_up))
+        for chunk in _chunks(batch):
+            asking = batch.positions[chunk, None]
+            context = torch.arange(int(asking[-1]) + 1, device=queries.device)
+            cached = self._read(cache, int(batch.slots[chunk.start]), context, sum(sizes))
+            latent, key = cached[0, :, 0].split(sizes, dim=1)
+            scores = torch.einsum("qhd,khd->hqk", plain[chunk], torch.einsum("kl,hld->khd", latent, key_up))
+            scores += torch.einsum("qhd,kd->hqk", rotated[chunk], key)
+            shares = (scores * attention.scale).masked_fill(context > asking, -torch.inf).softmax(dim=-1)
+            values = torch.einsum("kl,hdl->khd", latent, value_up)
+            out[chunk] = torch.einsum("hqk,khd->qhd", shares, values).flatten(1)
+
+    def recur(
+        self,
+        channels: Tensor,
+        logits: Tensor,
+        recurrence: Recurrence,
+        batch: Batch,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        for chunk in _chunks(batch):
+            state = states[int(batch.slots[chunk.start])]
+            if batch.positions[chunk.start] == 0:
+                state.zero_()
+            out[chunk] = recur_chunk(channels[chunk].float(), logits[chunk].float(), recurrence, state)
 
     def sample(self, logits: Tensor, rows: Tensor, tables: SamplerTables, out: SampleResults) -> None:
         for index, row in enumerate(rows.tolist()):
             sample_row(logits[index, : self.bounds.vocab_size].float(), row, tables, out, index)
 
-    def _pages(self, cache: PagedCache, attention: Attention) -> Tensor:
-        return cache.blocks.unflatten(-1, (-1, self.bounds.block_size, attention.head_size))
+    def _write(self, planes: Tensor, batch: Batch, cache: PagedCache) -> None:
+        """Cache `[planes, tokens, heads, size]`."""
+        block_size, positions = self.bounds.block_size, batch.positions.long()
+        blocks = cache.block_table[batch.slots.long(), positions // block_size].long()
+        for pages, heads in zip(self._pages(cache, planes.shape[-1]), planes, strict=True):
+            pages[blocks, :, positions % block_size] = heads.to(pages.dtype)
+
+    def _read(self, cache: PagedCache, slot: int, positions: Tensor, head_size: int) -> Tensor:
+        """`[planes, positions, heads, head_size]`."""
+        block_size = self.bounds.block_size
+        blocks = cache.block_table[slot, positions // block_size].long()
+        planes = [pages[blocks, :, positions % block_size] for pages in self._pages(cache, head_size)]
+        return torch.stack(planes).float()
+
+    def _pages(self, cache: PagedCache, head_size: int) -> Tensor:
+        return cache.blocks.unflatten(-1, (-1, self.bounds.block_size, head_size))
 
 
-def _heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
-    counts = [attention.head_count, attention.kv_head_count, attention.kv_head_count]
-    return qkv.unflatten(1, (-1, attention.head_size)).split(counts, dim=1)
+def _chunks(batch: Batch) -> list[slice]:
+    starts = batch.chunk_starts.tolist()
+    return list(map(slice, starts, starts[1:]))
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    clamped = gate.clamp(max=SWIGLU_LIMIT)
+    units = clamped * (SWIGLU_ALPHA * clamped).sigmoid() * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    return torch.where(gate.isfinite() & up.isfinite(), units, torch.nan)
 
 
 def _capped(x: Tensor, soft_cap: float) -> Tensor:
@@ -148,7 +238,7 @@ def _widened(matrix: Matrix, rows: Tensor | slice) -> Tensor:
     values = matrix.values[rows].float()
     if matrix.scales is None:
         return values
-    return values * matrix.scales[rows].float().repeat_interleave(GROUP_SIZE, dim=1)[:, : matrix.columns]
+    return values * matrix.scales[rows].float().repeat_interleave(GROUP_SIZE, dim=-1)[..., : matrix.columns]
 
 
 def _product(x: Tensor, matrix: Matrix) -> Tensor:
@@ -161,12 +251,20 @@ def _normed(x: Tensor, norm: Norm) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
 
 
-def _rotated(heads: Tensor, norm: Norm | None, rotary: Tensor | None, positions: Tensor) -> Tensor:
+def _angles(rotary: Tensor | None, axes: Tensor | None, batch: Batch) -> Tensor | None:
+    """Each token's cosines, then its sines."""
+    if rotary is None:
+        return None
+    positions = batch.rotary_positions.long()
+    return rotary[positions] if axes is None else rotary.gather(0, positions[:, axes.long().repeat(2)])
+
+
+def _rotated(heads: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
     if norm is not None:
         heads = _normed(heads, norm)
-    if rotary is None:
+    if angles is None:
         return heads
-    cos, sin = rotary[positions, None].chunk(2, dim=-1)
+    cos, sin = angles[:, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
