@@ -258,6 +258,15 @@ def test_vllms_engine_arguments_may_be_written_out_at_their_defaults():
     assert parse(**defaults) == parse()
 
 
+def test_the_parsers_take_vllms_names(caplog):
+    settings = parse(reasoning_parser="DeepSeek_R1", enable_reasoning=True, tool_call_parser="qwen3_json")
+    assert (settings.reasoning_parser, settings.tool_call_parser) == ("deepseek_r1", "hermes")
+    assert parse(tool_call_parser="pythonic").tool_call_parser == "auto"
+    assert "tool_call_parser is read as auto, because 'pythonic' is not supported" in caplog.text
+    with pytest.raises(SettingsError, match=r"reasoning_parser is 'step3'.*Use one of: auto, deepseek_r1"):
+        parse(reasoning_parser="step3")
+
+
 def test_no_key_has_two_meanings():
     keys = [*Settings.__struct_fields__, *vllm_settings.IGNORED, *vllm_settings.UNSUPPORTED]
     assert len(keys) == len(set(keys))

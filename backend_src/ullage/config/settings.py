@@ -26,7 +26,10 @@ from ullage.config.spellings import (
     count,
     one_of_counts,
     or_auto,
+    or_fallback,
+    or_off,
 )
+from ullage_protocol.parser_names import ReasoningParser, ToolCallParser
 from ullage_protocol.telemetry.record import LogFormat
 
 
@@ -121,6 +124,28 @@ class Settings(Struct, frozen=True, kw_only=True):
             "A relative path starts beside `model.json`, or in the model's own folder. At most 1 MiB.",
         ),
     ] = None
+    reasoning_parser: Annotated[
+        ReasoningParser | None,
+        Setting(
+            or_off(choice(ReasoningParser, auto=["hf"], nemotron_v3=["nano_v3", "super_v3"])),
+            "How the model marks a thought, which then goes in a chat reply's reasoning.",
+            "`auto` finds it from the model's files. If unset, that is done too, but [some "
+            "families](openai-api.md#thoughts) keep the thought in `content`.",
+        ),
+    ] = None
+    tool_call_parser: Annotated[
+        ToolCallParser,
+        Setting(
+            or_fallback(
+                choice(ToolCallParser, auto=["hf"], hermes=["qwen3_json"], llama3_json=["llama4_json"]),
+                "tool_call_parser",
+                "auto",
+            ),
+            "How the model writes a tool call.",
+            "`auto` finds [the format](openai-api.md#tool-calls) from the model's files. Any other name is logged "
+            "and read as `auto`.",
+        ),
+    ] = "auto"
 
     device: Annotated[
         Device,

@@ -1,8 +1,10 @@
 """Single values as people type them, in `model.json` or as flags."""
 
 import json
+import logging
 import math
 import re
+import reprlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,6 +12,8 @@ from decimal import Decimal
 from typing import Any, get_args
 
 from ullage.config.json_file import parse_json_object
+
+logger = logging.getLogger("ullage")
 
 _QUANTITY = re.compile(r"([-+]?[\d.][\d.,_ ]{0,30}(?:[eE][-+]?\d{1,2})?) *([A-Za-z%]*)", re.ASCII)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,_ ]\d{3})+")
@@ -83,6 +87,29 @@ def or_auto(spelling: Spelling, *other_words: str) -> Spelling:
     return replace(
         spelling, read=lambda value: None if str(value).strip().lower() in words else spelling.read(value)
     )
+
+
+def or_off(spelling: Spelling) -> Spelling:
+    """For a setting that a template may turn off with false, 0 or an empty value, which read as None."""
+
+    def read(value: object) -> object:
+        is_off = not value or _SWITCHES.get(str(value).strip().lower()) is False or value in ("{}", "[]")
+        return None if is_off else spelling.read(value)
+
+    return replace(spelling, read=read)
+
+
+def or_fallback(spelling: Spelling, name: str, fallback: str) -> Spelling:
+    """For a setting of vLLM's that has always been accepted here, whatever its value."""
+
+    def read(value: object) -> object:
+        try:
+            return spelling.read(value)
+        except ValueError as error:
+            logger.warning("%s is read as %s, because %s is %s.", name, fallback, reprlib.repr(value), error)
+            return fallback
+
+    return replace(spelling, read=read)
 
 
 def _text(value: object) -> str:

@@ -19,7 +19,7 @@ IGNORED = frozenset(
     disable_mm_preprocessor_cache disable_nccl_for_dp_synchronization distributed_executor_backend
     distributed_timeout_seconds dp_sync_interval ec_manager_config elastic_ep_max_dp_size
     enable_auto_tool_choice enable_prompt_tokens_details
-    enable_request_id_headers disable_uvicorn_access_log tool_call_parser uvicorn_log_level
+    enable_request_id_headers disable_uvicorn_access_log uvicorn_log_level
     enable_batch_sharded_sampling enable_chunked_prefill enable_cumem_allocator enable_dbo enable_elastic_ep
     enable_ep_weight_filter enable_eplb enable_expert_parallel enable_extensible_kv_cache
     enable_fault_tolerance enable_flashinfer_autotune enable_hc_sp enable_layerwise_nvtx_tracing
@@ -88,7 +88,7 @@ UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = {
     "enable_mm_embeds": ((), "send images"),
     "enable_prompt_adapter": ((), _MERGE),
     "enable_prompt_embeds": ((), "send text or token ids"),
-    "enable_reasoning": ((), "split the reasoning from the reply in the client"),
+    "enable_reasoning": ((), "set reasoning_parser"),
     "enable_return_routed_experts": ((), "a reply holds only tokens and their logprobs"),
     "guided_decoding_disable_any_whitespace": ((), "constrain whitespace with a regex or a grammar"),
     "hf_config_path": ((), _IN_CONFIG),
@@ -117,7 +117,6 @@ UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = {
     "qlora_adapter_name_or_path": ((), _MERGE),
     "quantization_config": ((), "set quantization to int8"),
     "quantization_param_path": ((), "the KV cache is never quantised"),
-    "reasoning_parser": ((), "split the reasoning from the reply in the client"),
     "reasoning_parser_plugin": ((), _NO_PLUGINS),
     "return_sampling_mask": ((), "a reply holds only tokens and their logprobs"),
     "rope_scaling": ((), _IN_CONFIG),
@@ -142,6 +141,8 @@ def does_nothing(key: str, values: Mapping[str, object]) -> bool:
     """Whether an unsupported setting asks only for what happens anyway."""
     if key in _SAME_AS and values[key] == values.get(_SAME_AS[key]):
         return True
+    if key == "enable_reasoning" and not _is_off(values.get("reasoning_parser")):
+        return True  # older versions of vLLM needed both
     if key == "structured_outputs_config" and isinstance(options := values[key], Mapping):
         # Which library enforces a constraint does not change what it allows.
         return all(_is_off(value) for name, value in options.items() if name != "backend")

@@ -124,6 +124,8 @@ class Message(Struct):
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None  # the older form of one tool call
     refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # the older name
 
 
 class Function(Struct, omit_defaults=True):
