@@ -99,6 +99,16 @@ def test_only_the_needed_files_are_downloaded(hub, is_mirror):
     }
 
 
+@pytest.mark.parametrize("vocabulary", ["tekken.json", "qwen.tiktoken", "tiktoken.model"])
+def test_other_vocabularies_and_a_template_for_tools_are_downloaded(hub, vocabulary):
+    folder, template = hub.commits[SECOND], "additional_chat_templates/tool_use.jinja"
+    (folder / "tokenizer.json").rename(folder / vocabulary)
+    (folder / template).parent.mkdir()
+    (folder / template).write_text("{{ tools }}")
+    downloads = Path(open_tiny().folder)
+    assert (downloads / vocabulary).is_file() and (downloads / template).read_text() == "{{ tools }}"
+
+
 def test_download_dir_is_the_cache_that_is_filled_and_later_read(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     checkpoint = open_tiny(download_dir="downloads")

@@ -1,7 +1,6 @@
 """Reads a model's config, tokenizer and image processor. The engine process then reads only weights."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from huggingface_hub import constants as hub_constants
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from ullage.config.checkpoint import Checkpoint
 from ullage.config.file_names import from_os_path, to_os_path
 from ullage.config.settings import Settings
 from ullage.messages.engine import Start
-from ullage.models.checkpoints.opening import open_checkpoint, read_model_json
+from ullage.models.checkpoints.opening import open_checkpoint
 from ullage.serving.admission.images import ImageProcessor
 from ullage.serving.tokenizer import Tokenizer, load_tokenizer
 
@@ -31,8 +30,6 @@ def read_model(settings: Settings, device_index: int) -> ModelFiles:
     tokenizer = load_tokenizer(checkpoint)
     if template:
         tokenizer.pretrained.chat_template = template
-    elif not tokenizer.pretrained.chat_template and (path := Path(folder, "chat_template.json")).is_file():
-        tokenizer.pretrained.chat_template = read_model_json(path).get("chat_template")  # a processor's file
     images = ImageProcessor(checkpoint.vision, folder, tokenizer) if checkpoint.vision else None
     start = Start(
         settings=settings,

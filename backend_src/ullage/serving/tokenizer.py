@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import nullcontext
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -21,20 +22,20 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> "Tokenizer":
-    from transformers import AutoTokenizer
+    from ullage.serving.tokenizer_files.reading import read_tokenizer  # which imports transformers
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     folder = checkpoint.folder
     try:
         # transformers gives the path both to the os module and to Rust, which agree only on ASCII.
         with nullcontext(folder) if folder.isascii() else folder_alias(to_os_path(folder)) as path:
-            pretrained = AutoTokenizer.from_pretrained(path, local_files_only=True, trust_remote_code=False)
+            pretrained, turn_end_ids = read_tokenizer(Path(path))
         backend = pretrained.backend_tokenizer
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
         raise LoadError(f"No usable tokenizer in {folder} ({error}). Add its tokenizer.json.") from error
     if backend.get_vocab_size(with_added_tokens=False) <= len(pretrained.all_special_ids):
         raise LoadError(f"The tokenizer in {folder} has no vocabulary. Add its tokenizer.json.")
-    return Tokenizer(pretrained, checkpoint.decoder.vocab_size, checkpoint.eos_token_ids)
+    return Tokenizer(pretrained, checkpoint.decoder.vocab_size, checkpoint.eos_token_ids + turn_end_ids)
 
 
 class Tokenizer:
@@ -69,7 +70,7 @@ class Tokenizer:
         self._special_starts = re.compile(
             f"(?={_any_of(spellings)})(.)" if spellings else "(?!)(.)", re.DOTALL
         )
-        _strip_escapes_in(self._backend)
+        _strip_escapes_in(self._backend, spellings)
 
         # Some decoders treat the start of a text specially, so tokens are decoded behind a plain one.
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -121,14 +122,33 @@ def _any_of(texts: set[str]) -> str:
     return f"(?:{'|'.join(branches)})"
 
 
-def _strip_escapes_in(backend: tokenizers.Tokenizer) -> None:
-    if any(token.special and token.normalized for token in backend.get_added_tokens_decoder().values()):
+def _strip_escapes_in(backend: tokenizers.Tokenizer, spellings: set[str]) -> None:
+    if _finds_pieces(backend, spellings):
+        # InternLM2's special tokens are also pieces of its model, which must be given them in two halves.
+        stages = [backend.pre_tokenizer, pre_tokenizers.Split(_ESCAPE, "removed")]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])
+    elif any(token.special and token.normalized for token in backend.get_added_tokens_decoder().values()):
         # Such special tokens are matched after the normaliser has run, as in early Llama 2 files.
         stages = [pre_tokenizers.Split(_ESCAPE, "removed"), backend.pre_tokenizer]
         backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])
     else:
         stages = [normalizers.Replace(_ESCAPE, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([stage for stage in stages if stage is not None])
+
+
+def _finds_pieces(backend: tokenizers.Tokenizer, spellings: set[str]) -> bool:
+    """Whether the model itself, after added tokens have been looked for, reads a spelling as its token."""
+
+    def words(text: str) -> list[str]:
+        return [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+
+    splitter = backend.pre_tokenizer
+    return any(_ESCAPE in word for word in words(_ESCAPE)) and any(
+        token.value == spelling
+        for spelling in spellings
+        for word in words(spelling)
+        for token in backend.model.tokenize(word)
+    )
 
 
 def _byte_level_alphabet() -> dict[str, int]:

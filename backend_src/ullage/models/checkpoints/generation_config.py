@@ -53,13 +53,26 @@ class _SamplingDefaults(Struct, rename={"max_tokens": "max_new_tokens", "min_tok
 
 def eos_token_ids(config: Mapping[str, Any], vocab_size: int) -> list[int]:
     """An id outside the vocabulary can never be generated, so it ends nothing and is left out."""
-    value = config.get("eos_token_id")
-    if value is None and isinstance(config.get("text_config"), dict):
-        value = config["text_config"].get("eos_token_id")
-    ids: list[Any] = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    parts = (config, config.get("text_config"), config.get("llm_config"))
+    values = (part.get("eos_token_id") for part in parts if isinstance(part, Mapping))
+    value = next((value for value in values if value is not None), [])
+    ids: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not all(type(token_id) is int for token_id in ids):
         raise ValueError("eos_token_id must be a token id or a list of them")
-    return [token_id for token_id in ids if 0 <= token_id < vocab_size]
+    return [token_id for token_id in ids + _stop_word_ids(config) if 0 <= token_id < vocab_size]
+
+
+def _stop_word_ids(config: Mapping[str, Any]) -> list[int]:
+    """First-generation Qwen's key for more tokens that end a reply."""
+    try:
+        return [
+            token_id for (token_id,) in msgspec.convert(config.get("stop_words_ids") or [], list[tuple[int]])
+        ]
+    except msgspec.ValidationError:
+        raise ValueError(
+            "stop_words_ids must list single tokens, as in [[151643]]. Remove longer words from a local copy "
+            "of the model, and send stop with requests instead"
+        ) from None
 
 
 def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, float | int]:

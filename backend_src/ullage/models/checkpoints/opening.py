@@ -13,6 +13,7 @@ from ullage.config.settings import Settings
 from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.generation_config import eos_token_ids, sampling_defaults
 from ullage.models.checkpoints.sources import Source, open_source
+from ullage.models.checkpoints.tokenizer_names import SETTINGS_FILES, VOCABULARIES, vocabulary_file
 from ullage.models.checkpoints.weight_file import (
     FLOAT_BYTES,
     check_weight_file,
@@ -30,15 +31,7 @@ _WEIGHT_FILES = {
     "safetensors": ("model.safetensors",),
     "pt": ("pytorch_model.bin",),
 }
-_TOKENIZER_SETTINGS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 _IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
-_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 
 
 def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpoint:
@@ -77,7 +70,8 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
             raise source.absent(" or ".join(_IMAGE_SETTINGS))
         if settings.load_format != "dummy":
             if not has_tokenizer:
-                raise source.absent("tokenizer.json (or vocab.json with merges.txt, or tokenizer.model)")
+                usual, *others = map(" with ".join, VOCABULARIES)
+                raise source.absent(f"{usual} (or {', or '.join(others)})")
             weight_files = _fetch_weights(source, _WEIGHT_FILES[settings.load_format])
     # The family's default is a last resort: in another vocabulary that id is an ordinary token.
     eos_ids = eos_ids or eos_token_ids({"eos_token_id": family.eos_token_id}, spec.vocab_size)
@@ -111,15 +105,13 @@ def _refuse_modelopt(source: Source, model: str) -> None:
 
 
 def _fetch_tokenizer(source: Source) -> bool:
-    for name in _TOKENIZER_SETTINGS:
-        source.fetch(name)
-    for names in _VOCABULARIES:
-        paths = [path for name in names if (path := source.fetch(name))]
-        if len(paths) == len(names):
-            for path in paths:
-                refuse_lfs_pointer(path)
-            return True
-    return False
+    def has(name: str) -> bool:
+        if path := source.fetch(name):
+            refuse_lfs_pointer(path)
+        return path is not None
+
+    settings_path = {name: source.fetch(name) for name in SETTINGS_FILES}["tokenizer_config.json"]
+    return vocabulary_file(has, read_model_json(settings_path) if settings_path else {}) is not None
 
 
 def _fetch_weights(source: Source, candidates: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""Tokenizer files as they are published, read with none of their publishers' code."""
