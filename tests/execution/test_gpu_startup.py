@@ -106,7 +106,7 @@ def test_enforce_eager_captures_nothing(gpu, start):
 
 def test_attaching_again_drops_the_old_graphs_before_it_captures(gpu, start):
     ready = start()
-    ready.runner.attach([cache.blocks for cache in ready.runner._caches], gpu.graphs)
+    ready.runner.attach(ready.runner._pool, gpu.graphs)
     run_worst_steps(ready)
 
 

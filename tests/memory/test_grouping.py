@@ -47,14 +47,16 @@ def test_every_part_of_a_page_holds_one_layer_of_its_own_group(layer_count, wind
     states = gemma_states(layer_count)
     grouping = group_layers(states, LIMITS)
     assert grouping.layout.groups == (WindowGroup(window_pages, reach=64), FullGroup(full_pages))
-    tables, parts = range(window_pages + full_pages), range(grouping.layers_per_page)
-    assert sorted(grouping.places) == [(table, part) for table in tables for part in parts]
+    tables, parts = range(window_pages + full_pages), range(0, grouping.page_width, 16)
+    assert sorted(place[:2] for place in grouping.places) == [
+        (table, part) for table in tables for part in parts
+    ]
     assert [place.table < window_pages for place in grouping.places] == [bool(s.window) for s in states]
 
 
 def test_a_window_that_covers_the_context_is_full_attention():
     grouping = group_layers(gemma_states(62), replace(LIMITS, max_model_len=1024))
-    assert (grouping.layout.groups, grouping.layers_per_page) == ((FullGroup(1),), 62)
+    assert (grouping.layout.groups, grouping.page_width) == ((FullGroup(1),), 62 * 16)
 
 
 def test_gemma_3_27b_holds_at_least_4_requests_of_32768_tokens_in_72_gib(tmp_path, monkeypatch, capsys):

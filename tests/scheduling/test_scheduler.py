@@ -97,7 +97,7 @@ def test_a_nan_fails_its_own_request_and_spoils_no_later_user_of_the_blocks(new_
     healthy, doomed = rig.submit([5, 6], max_tokens=30), rig.submit(PROMPTS[0], max_tokens=30)
     step_until(rig, lambda: rig.step_count == step_count)
     (unfinished_page,) = rig.scheduler._running[doomed.id].runs[0].blocks[min(step_count, 3) - 1]
-    rig.caches[0][:, unfinished_page] = torch.nan
+    rig.caches[:2, unfinished_page] = torch.nan
     known_count = len(doomed.scores)
     rig.run()
     assert (doomed.ending, len(doomed.scores)) == ("not_finite", known_count)

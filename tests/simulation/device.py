@@ -6,6 +6,7 @@ from math import inf
 from msgspec import msgpack
 
 from tests.simulation import toy
+from ullage.memory.grouping import PagePlace
 from ullage.messages.requests import TokenScore
 from ullage.messages.steps import SPARE_PAGE, StepPlan, StepResult
 
@@ -28,9 +29,9 @@ class ToyRunner:
         self._limits = limits = world.limits
         self._pool = pool  # only to catch the use of a page that nobody holds
         grouping = world.grouping
-        self._parts = [
-            [NAN] * (pool.page_count + 1) * limits.block_size for _ in range(grouping.layers_per_page)
-        ]
+        self._page_size = grouping.page_width * limits.block_size
+        self._memory = [NAN] * (pool.page_count + 1) * self._page_size
+        self._states = [NAN] * limits.max_num_seqs  # the cell of a slot's last token, and its salt
         self._tables = [
             [[SPARE_PAGE] * limits.blocks_per_sequence for _ in range(grouping.layout.pages_per_block)]
             for _ in range(limits.max_num_seqs)
@@ -71,9 +72,32 @@ class ToyRunner:
         self._held_pages = {page for block in self._pool._holders for page in block}
         self._masks.update(plan.masks)
         self._check_tiles(plan)
+        for copy in plan.restores:
+            self._restore(copy)
         rows = [row for chunk in plan.chunks for row in self._run(chunk)]
+        for copy in plan.saves:
+            self._save(copy)
         faults = {index: row for index, row in enumerate(rows) if isinstance(row, str)}
         return StepResult([_FAILED_ROW if isinstance(row, str) else row for row in rows], faults)
+
+    def _span(self, page):
+        return slice(page * self._page_size, (page + 1) * self._page_size)
+
+    def _save(self, copy):
+        assert len(copy.pages) == self._pool.layout.recurrent.pages_per_state
+        assert self._held_pages.issuperset(copy.pages), "a state was saved in pages that nobody holds"
+        for index, page in enumerate(copy.pages):
+            self._memory[self._span(page)] = [(self._states[copy.slot], index)] * self._page_size
+        self._world.seen["saved state"] += 1
+
+    def _restore(self, copy):
+        found = [set(self._memory[self._span(page)]) for page in copy.pages]
+        state = (self._memory[copy.pages[0] * self._page_size] or [NAN])[0]
+        assert found == [{(state, index)} for index in range(len(found))], "a saved state was overwritten"
+        assert state is not NAN, "a state that failed the finite check was restored"
+        self._states[copy.slot] = state
+        self._world.seen["restored state"] += 1
+        self._world.seen["restored from pages in use again"] += bool(self._held_pages & set(copy.pages))
 
     def _client(self, chunk):
         return self._world.client_of_seed[self._assignments[chunk.slot].seed]
@@ -120,21 +144,40 @@ class ToyRunner:
         """Each layer writes the chunk's cells and reads its window. NaN spreads; a foreign cell fails."""
         size, cells = self._limits.block_size, toy.cells_of(inputs, self._client(chunk).tiles)
         salt = self._assignments[chunk.slot].sampling.cache_salt
-        for layer, (state, place) in enumerate(
-            zip(self._world.states, self._world.grouping.places, strict=True)
-        ):
-            table, part = self._tables[chunk.slot][place.table], self._parts[place.part]
+        grouping, memory = self._world.grouping, self._memory
+        for layer, place in enumerate(grouping.places):
+            if not isinstance(place, PagePlace):
+                continue
+            state, table = place.state, self._tables[chunk.slot][place.table]
             first = max(0, chunk.start - state.window + 1) if state.window else 0
+            width = state.planes * state.width
             for position in range(first, len(inputs)):
                 page = table[position // size]
                 assert page in self._held_pages, "a position has no block, or one that was given back"
-                address, content = page * size + position % size, (layer, cells[position], salt)
+                address = (page * size + position % size) * grouping.page_width + place.offset
+                content = (layer, cells[position], salt)
                 if position >= chunk.start:
-                    part[address] = NAN if corrupt else content
+                    memory[address : address + width] = [NAN if corrupt else content] * width
                 else:
-                    assert part[address] in (content, NAN), "the wrong context was read"
-                    corrupt = corrupt or part[address] is NAN
+                    assert memory[address] in (content, NAN), "the wrong context was read"
+                    corrupt = corrupt or memory[address] is NAN
+        if grouping.layout.recurrent:
+            return self._recur(chunk, inputs, salt, corrupt)
         return [NAN] * len(cells) if corrupt else cells
+
+    def _recur(self, chunk, inputs, salt, corrupt):
+        """The cells that choose tokens come from the slot's state alone, so a wrong state changes them."""
+        state = self._states[chunk.slot]
+        if corrupt or (chunk.start and state is NAN):
+            self._states[chunk.slot] = NAN
+            return [NAN] * len(inputs)
+        assert not chunk.start or state[1] == salt, "the wrong context was read"
+        cells = [state[0]] * chunk.start if chunk.start else []
+        patches = toy.patches_of(self._client(chunk).tiles)
+        for position in range(chunk.start, len(inputs)):
+            cells.append(toy.next_cell(cells, patches.get(position, inputs[position])))
+        self._states[chunk.slot] = cells[-1], salt
+        return cells
 
     def _sample(self, chunk, client, cell, last_token):
         assignment = self._assignments[chunk.slot]

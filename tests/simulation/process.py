@@ -116,6 +116,9 @@ class SimulatedEngine:
         scheduler, pool = self._scheduler, self._pool
         active = {*scheduler._running.values(), *(s for step in scheduler._in_flight for s in step.sequences)}
         holders = Counter(block for sequence in active for run in sequence.runs for block in run.blocks)
+        if states := scheduler._allocator.states:
+            assert set(states._of) == active
+            holders.update(block for each in states._of.values() for block in each.unverified.values())
         assert dict(holders) == pool._holders, "blocks are not conserved"
         assert len(pool._block_of) == len(pool._key_of), "an evicted block is still cached"
         idle_pages = [*pool._free_pages, *chain(*pool._evictable)]

@@ -33,9 +33,9 @@ def test_every_request_ends_once_with_its_undisturbed_output():
     windows = ["window moved on", "hit past a window", "prompt at the end of its blocks"]
     sharing = ["slot given up", "overtaking", "short prompt among long ones"]
     streams = ["timeout", "grown reply", "wait for its batch", "tile", "split tile"]
-    assert [
-        event for event in endings + starts + work + windows + sharing + streams if seen[event] < 20
-    ] == []
+    states = ["saved state", "restored state"]
+    events = endings + starts + work + windows + sharing + streams + states
+    assert [event for event in events if seen[event] < 20] == []
 
 
 @pytest.mark.parametrize(

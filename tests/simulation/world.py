@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import logging
 from collections import Counter
+from dataclasses import replace as replace_field
 from random import Random
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from ullage.config.settings import Speculation
 from ullage.memory.grouping import group_layers
 from ullage.messages.plan import MemoryPlan
 from ullage.messages.requests import Request, SamplingParams
-from ullage.messages.state import KvState
+from ullage.messages.state import KvState, RecurrentState
 from ullage.serving.admission.input_processor import InputProcessor
 from ullage.serving.admission.quota import Quota
 from ullage.serving.recovery.crash_history import RESTART_LIMIT, RESTART_WINDOW_SECONDS
@@ -78,9 +79,10 @@ class World:
             device="cpu", rank_count=1, limits=limits, budget_bytes=0, lines=(), block_count=0, total_bytes=0
         )
         self.states = _random_states(random)
-        self.grouping = group_layers(self.states, limits)
+        self.grouping = self._vary_layers(Random(f"variety {seed}"))
         self._fewest_blocks = self.grouping.layout.blocks_needed(limits)
         self._most_blocks = int(self._fewest_blocks * random.choice([1, 1, 1.1, 1.3, 2, 6]))
+        self._most_blocks += self.grouping.layout.blocks_per_state * (seed % 7)
         self._most_blocks *= 20 if self._has_heavy_load else 1
         self.engine = SimulatedEngine(self, self._most_blocks, "serving")
         self.admission = InputProcessor(limits, *toy.text_tools())
@@ -90,6 +92,22 @@ class World:
             self.engine.ready, self.engine, self._launch, DEADLINES, lambda: self.now
         )
         self._clients = self._random_clients()
+
+    def _vary_layers(self, random):
+        """Give some models unequal widths and latents, and some recurrent layers, which allow no drafts."""
+        if random.random() < 0.4:
+            self.states = [
+                replace(state, width=random.randint(1, 3), planes=random.randint(1, 2))
+                for state in self.states
+            ]
+        if not self.speculation and random.random() < 0.7:
+            size = random.randint(1, 12) * self.limits.block_size
+            self.states.insert(random.randint(0, len(self.states)), RecurrentState(size))
+        grouping = group_layers(self.states, self.limits)
+        if group := grouping.layout.recurrent:
+            group = replace(group, spacing=random.choice([1, 3, 8]), rewritten_count=random.randint(1, 3))
+            return replace_field(grouping, layout=replace(grouping.layout, recurrent=group))
+        return grouping
 
     def run(self):
         with asyncio.Runner(loop_factory=lambda: Loop(self)) as runner:

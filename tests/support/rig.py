@@ -58,9 +58,7 @@ class Rig:
 
         block_count = settings.num_gpu_blocks_override or 4 * self.limits.blocks_per_sequence
         self.pool = BlockPool(block_count, self.runner.grouping.layout)
-        self.caches = self.builder.pool_shape.allocate(block_count, self.memory)
-        for cache in self.caches:
-            cache.fill_(torch.nan)
+        self.caches = self.builder.pool_shape.allocate(block_count, self.memory).fill_(torch.nan)
         self.runner.attach(self.caches, capture)
         policy = Policy(settings.enable_prefix_caching, settings.speculative_config, lambda _: None)
         self.scheduler = Scheduler(self.limits, self.pool, policy)

@@ -16,10 +16,12 @@ from ullage.memory.sizing import Sizing
 from ullage.messages.plan import format_bytes
 
 
-def sizing_of(settings: Settings, checkpoint: Checkpoint, device: DeviceKind) -> Sizing:
+def sizing_of(settings: Settings, checkpoint: Checkpoint, device: DeviceKind, budget_bytes: int) -> Sizing:
     # The tokenizer may know fewer ids than the config says, never more, so this errs on the large side.
     limits = resolve_limits(settings, checkpoint, device, checkpoint.decoder.vocab_size, gateway=True)
-    return RunnerBuilder(settings, checkpoint, limits, device, kernels_for(device)).sizing
+    return (
+        RunnerBuilder(settings, checkpoint, limits, device, kernels_for(device)).within(budget_bytes).sizing
+    )
 
 
 def budget_of(settings: Settings, device: DeviceKind) -> tuple[int, str]:

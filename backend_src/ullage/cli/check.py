@@ -151,8 +151,8 @@ def _check_graphs_of_one_layer(whole: RunnerBuilder, memory: DeviceMemory) -> Ch
     builder = _builder(settings, checkpoint)
     runner = builder.build(Arena(builder.ledger, memory))
     builder.load(runner)
-    caches = builder.pool_shape.allocate(_GRAPH_BATCH, memory)
-    return check_graphs(runner, caches, capture_cuda_graph, builder.limits)
+    pool = builder.pool_shape.allocate(_GRAPH_BATCH, memory)
+    return check_graphs(runner, pool, capture_cuda_graph, builder.limits)
 
 
 def _version(package: str) -> str:

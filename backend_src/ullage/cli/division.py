@@ -43,10 +43,11 @@ class SizedModel:
 def size_model(name: str, settings: Settings, gpus: list[int]) -> SizedModel:
     """`gpus` has the first device of each instance."""
     device = choose_device(settings)
-    sizing = sizing_of(settings, open_checkpoint(settings, with_weights=False), device)
+    budget_bytes = budget_of(settings, device)[0]
+    sizing = sizing_of(settings, open_checkpoint(settings, with_weights=False), device, budget_bytes)
     places = [f"GPU {first + rank}" for first in gpus for rank in range(settings.tensor_parallel_size)]
     copy_counts = Counter(places) if device == "cuda" else {_HOST: len(gpus)}
-    return SizedModel(name, sizing, budget_of(settings, device)[0], copy_counts)
+    return SizedModel(name, sizing, budget_bytes, copy_counts)
 
 
 def divide_budgets(models: list[SizedModel], first_loaded: Collection[str] | None = None) -> PoolShares:

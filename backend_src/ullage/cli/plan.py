@@ -100,7 +100,7 @@ def _plan_stored(path: Path, overrides: dict[str, object], as_json: bool) -> Non
 def _plan_within(
     budget_bytes: int, settings: Settings, checkpoint: Checkpoint, device: DeviceKind
 ) -> MemoryPlan:
-    sizing = sizing_of(settings, checkpoint, device)
+    sizing = sizing_of(settings, checkpoint, device, budget_bytes)
     return sizing.plan(budget_bytes, capped=sizing.is_capped(Cgroups()))
 
 

@@ -11,9 +11,11 @@ from ullage.execution.batch.image_tiles import TileEncoder
 from ullage.execution.batch.inputs import StepInputs, StepShape
 from ullage.execution.batch.results import StepResults
 from ullage.execution.batch.slot_tables import SlotTables
+from ullage.execution.batch.state_table import StateTable
 from ullage.execution.graphs import Capture, DecodeGraphs, bucket_sizes
 from ullage.memory.arena import Buffers
-from ullage.memory.grouping import group_layers
+from ullage.memory.grouping import PagePlace, group_layers
+from ullage.memory.pool import PoolShape
 from ullage.messages.steps import Chunk, StepPlan, StepResult, TileUse
 from ullage.models.decoder import Decoder
 from ullage_kernels.operands import Batch, PagedCache
@@ -23,10 +25,12 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, tiles: TileEncoder | None, limits: Limits, buffers: Buffers) -> None:
         self.decoder = decoder
         self.tiles = tiles
-        self.grouping = group_layers(decoder.states, limits)
+        self.grouping = group_layers(decoder.states, limits, decoder.kernels.bounds.kv_dtype.itemsize)
+        self.pool_shape = PoolShape(self.grouping, decoder.kernels.bounds)
         self._kernels = decoder.kernels
         self._limits = limits
         self._slots = SlotTables(limits, self.grouping.layout, buffers)
+        self._states = StateTable(limits, self.grouping, buffers) if self.grouping.layout.recurrent else None
         self._inputs = StepInputs(limits, buffers)
         self._results = StepResults(limits, buffers)
         reserve = buffers.section("activations")
@@ -38,12 +42,16 @@ class ModelRunner:
     def asynchronous(self) -> bool:
         return self._ids.is_cuda
 
-    def attach(self, caches: list[Tensor], capture: Capture | None, sizes: Sequence[int] = ()) -> None:
+    def attach(self, pool: Tensor, capture: Capture | None, sizes: Sequence[int] = ()) -> None:
         """Use this KV pool. Graphs hold its addresses and are captured now, at `sizes` or the buckets."""
         self.detach()  # dropping a graph after the next is captured would free their shared cuBLAS workspace
-        self._caches = [
-            PagedCache(caches[part], self._slots.block_tables[table]) for table, part in self.grouping.places
-        ]
+        self._pool = pool
+        for place in self.grouping.places:
+            if isinstance(place, PagePlace):
+                blocks = self.pool_shape.layer_blocks(pool, place)
+                self._caches.append(PagedCache(blocks, self._slots.block_tables[place.table]))
+            elif self._states:
+                self._caches.append(self._states.rows[:, place.columns])
         if capture is None:
             return
         replays = {}
@@ -52,22 +60,29 @@ class ModelRunner:
         self._graphs = DecodeGraphs(replays)
 
     def detach(self) -> None:
-        self._caches = []
+        self._pool: Tensor | None = None
+        self._caches: list[PagedCache | Tensor] = []
         self._graphs = DecodeGraphs({})
 
     def launch(self, plan: StepPlan) -> None:
+        assert self._pool is not None
         self._slots.update(plan)
+        if self._states:
+            self._states.restore(plan, self._pool)
         chunks = plan.chunks
         graph = self._graphs.fitting(len(chunks))
         if graph and not plan.tiles and all(chunk.token_count == 1 for chunk in chunks):
             size, replay = graph
             self._inputs.upload(chunks + [self._padding] * (size - len(chunks)))
             replay()
-            self._results.download(chunks, len(chunks))
+            row_count = len(chunks)
         else:
             shape = self._inputs.upload(chunks)
             self._compute(shape, plan.tiles)
-            self._results.download(chunks, shape.row_count)
+            row_count = shape.row_count
+        if self._states:
+            self._states.save(plan, self._pool)
+        self._results.download(chunks, row_count)
 
     def collect(self) -> StepResult:
         return self._results.read()

@@ -1,5 +1,6 @@
 """Divides one budget among several models: what each must have, and then equal parts of the rest."""
 
+import dataclasses
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ def divide(budget_bytes: int, claims: Sequence[Claim]) -> Division:
     on_cpu = claims[0].sizing.device == "cpu"
     common_bytes = COMMON_PROCESS_BYTES + HOST_MARGIN_BYTES if on_cpu else 0
     counts, nothing = [claim.copy_count for claim in claims], [0] * len(claims)
+    claims = _with_fewer_sequences(claims, budget_bytes, common_bytes)
     fixed = [_fixed_bytes(claim.sizing) - common_bytes for claim in claims]
     least, one_request, most = zip(*map(_pool_sizes, claims), strict=True)
     room_bytes = budget_bytes - common_bytes - _total(fixed, counts)
@@ -67,7 +69,8 @@ def divide(budget_bytes: int, claims: Sequence[Claim]) -> Division:
         pools = _filled(least, one_request, counts, room_bytes)
     else:
         pools = list(one_request)
-    portions = list(map(Portion, claims, fixed, map(Share, pools, grammars)))
+    sequence_counts = [claim.sizing.limits.max_num_seqs for claim in claims]
+    portions = list(map(Portion, claims, fixed, map(Share, pools, grammars, sequence_counts)))
     return Division(budget_bytes, common_bytes, portions, spare_bytes >= 0)
 
 
@@ -94,6 +97,17 @@ def format_division(place: str, division: Division) -> str:
     elif not division.keeps_contexts:
         rows.append("  That is short of one full-length request each, so an unset max_model_len is lowered.")
     return "\n".join(rows)
+
+
+def _with_fewer_sequences(claims: Sequence[Claim], budget_bytes: int, common_bytes: int) -> list[Claim]:
+    """A model's recurrent states are sized for an equal part of the room, and not for all of it."""
+    counts = [claim.copy_count for claim in claims]
+    fixed = [_fixed_bytes(claim.sizing) - claim.sizing.state_table_bytes - common_bytes for claim in claims]
+    room_bytes = (budget_bytes - common_bytes - _total(fixed, counts)) // sum(counts)
+    return [
+        dataclasses.replace(claim, sizing=claim.sizing.with_room(room_bytes, capped=claim.capped))
+        for claim in claims
+    ]
 
 
 def _fixed_bytes(sizing: Sizing) -> int:

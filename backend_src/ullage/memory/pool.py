@@ -1,12 +1,11 @@
-"""The tensors behind the KV pool's pages."""
+"""The tensor behind the pool's pages, and each layer's view of it."""
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ullage.memory.device import DeviceMemory
-from ullage.memory.grouping import Grouping
+from ullage.memory.grouping import Grouping, PagePlace
 from ullage_kernels.interface import Bounds
 
 
@@ -18,11 +17,18 @@ class PoolShape:
     @property
     def block_bytes(self) -> int:
         """One block's keys and values in every layer of one rank."""
-        elements = 2 * len(self.grouping.places) * self.grouping.width * self.bounds.block_size
-        return elements * self.bounds.kv_dtype.itemsize
+        return self.grouping.layout.pages_per_block * self.grouping.page_bytes
 
-    def allocate(self, block_count: int, memory: DeviceMemory) -> list[Tensor]:
-        """A cache for each part of a page, with the pages of `block_count` blocks and of a spare one."""
+    def allocate(self, block_count: int, memory: DeviceMemory) -> Tensor:
+        """`[strips, pages, elements]`, with the pages of `block_count` blocks and of a spare one."""
         pool = memory.allocate((block_count + 1) * self.block_bytes).view(self.bounds.kv_dtype)
-        page_count = (block_count + 1) * self.grouping.layout.pages_per_block
-        return list(torch.unbind(pool.view(self.grouping.layers_per_page, 2, page_count, -1)))
+        return pool.view(self.grouping.strip_count, -1, self.grouping.strip_width * self.bounds.block_size)
+
+    def layer_blocks(self, pool: Tensor, place: PagePlace) -> Tensor:
+        """`[planes, pages, block_size * width]`"""
+        state, block_size = place.state, self.bounds.block_size
+        strip, offset = divmod(place.offset, self.grouping.strip_width)
+        if state.width == self.grouping.strip_width:
+            return pool[strip : strip + state.planes]
+        planes = pool[strip].narrow(1, offset * block_size, state.planes * state.width * block_size)
+        return planes.unflatten(1, (state.planes, -1)).transpose(0, 1)

@@ -1,5 +1,6 @@
 """The arithmetic that turns a budget into a number of KV blocks."""
 
+import dataclasses
 from bisect import bisect_right
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from ullage.memory.cgroups import Cgroups
 from ullage.memory.device import ShortOfMemoryError
 from ullage.memory.reserves import HOST_MARGIN_BYTES, Reserves, host_reserves
 from ullage.messages.errors import LoadError
-from ullage.messages.plan import MemoryPlan, PlanLine, format_bytes
+from ullage.messages.plan import STATE_LINE, MemoryPlan, PlanLine, format_bytes
 from ullage.messages.state import StateLayout
 
 CUDA_CONTEXT_BYTES = 512 * MIB
@@ -23,6 +24,8 @@ COMMON_PROCESS_BYTES = 250 * MIB  # tritonserver, the gateway and the launcher
 _STUB_PROCESS_BYTES = 350 * MIB  # a model's two stubs, and its grammars' server
 _RANK_PROCESS_BYTES = 300 * MIB  # Python, torch and the compiled kernels
 _UNLIMITED_HOST_POOL_BYTES = 2 * GIB
+_POOL_BYTES_PER_STATE_BYTE = 2  # what the pool keeps, for each byte that live recurrent states take
+_SAVED_STATES_PER_SEQUENCE = 3  # at a fork, at its prompt's end and in its reply
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class Sizing:
     block_bytes: int
     layout: StateLayout
 
+    def __post_init__(self) -> None:
+        if self.layout.recurrent and self.settings.speculative_config:
+            raise LoadError(
+                "speculative_config is not supported for a model with recurrent layers, whose state cannot "
+                "be taken back after a rejected draft. Remove it."
+            )
+
     @property
     def _sharing_ranks(self) -> int:
         return self.settings.tensor_parallel_size if self.device == "cpu" else 1
@@ -45,6 +55,44 @@ class Sizing:
         """The arenas' share of the budget. A GPU's staging buffers are in host memory."""
         counted = [line for line in self.buffers if self.device == "cpu" or line.section != "staging"]
         return self._sharing_ranks * sum(line.planned_bytes for line in counted)
+
+    @property
+    def _state_bytes(self) -> int:
+        """The share of the budget that each of `max_num_seqs` takes for its recurrent state."""
+        page_count = self.layout.recurrent.pages_per_state if self.layout.recurrent else 0
+        return self._sharing_ranks * page_count * self.block_bytes // self.layout.pages_per_block
+
+    @property
+    def state_table_bytes(self) -> int:
+        """The part of `buffer_bytes` that `with_room` may lower."""
+        return 0 if self.settings.max_num_seqs else self.limits.max_num_seqs * self._state_bytes
+
+    def within(self, budget_bytes: int, *, capped: bool) -> "Sizing":
+        """`with_room`, for a model that has the budget to itself."""
+        fixed_bytes = self.buffer_bytes + sum(line.planned_bytes for line in self.overhead(None))
+        if self.device == "cpu":
+            fixed_bytes += self.limits.max_gateway_bytes + self.limits.max_grammar_bytes
+        return self.with_room(budget_bytes - fixed_bytes + self.state_table_bytes, capped=capped)
+
+    def with_room(self, room_bytes: int, *, capped: bool) -> "Sizing":
+        """Lower an unset `max_num_seqs` until recurrent states take a third of what they and the pool share.
+
+        They also leave the pool one request of a `max_model_len` that is set.
+        """
+        if not self.state_table_bytes:
+            return self
+        limits, table_bytes = self.limits, room_bytes // (1 + _POOL_BYTES_PER_STATE_BYTE)
+        if not capped:
+            table_bytes = min(table_bytes, _UNLIMITED_HOST_POOL_BYTES // _POOL_BYTES_PER_STATE_BYTE)
+        if self.settings.max_model_len:
+            table_bytes = min(table_bytes, room_bytes - self.pool_bytes(self.layout.blocks_needed(limits)))
+        count = min(limits.max_num_seqs, max(1, table_bytes // self._state_bytes))
+        freed_bytes = (limits.max_num_seqs - count) * self._state_bytes // self._sharing_ranks
+        buffers = [
+            replace(line, planned_bytes=line.planned_bytes - freed_bytes) if line.name == STATE_LINE else line
+            for line in self.buffers
+        ]
+        return dataclasses.replace(self, limits=replace(limits, max_num_seqs=count), buffers=buffers)
 
     def is_capped(self, cgroups: Cgroups) -> bool:
         """Whether the budget is a limit that someone chose, rather than all of a laptop's free memory."""
@@ -60,11 +108,12 @@ class Sizing:
     def wanted_block_count(self, *, capped: bool) -> int:
         """The most blocks to allocate, however large the budget is."""
         limits, bytes_per_block = self.limits, self._sharing_ranks * self.block_bytes
-        wanted = limits.max_num_seqs * limits.blocks_per_sequence
+        per_sequence = limits.blocks_per_sequence
+        if self.settings.enable_prefix_caching:
+            per_sequence += _SAVED_STATES_PER_SEQUENCE * self.layout.blocks_per_state
+        wanted = limits.max_num_seqs * per_sequence
         if not capped:
-            wanted = min(
-                wanted, max(_UNLIMITED_HOST_POOL_BYTES // bytes_per_block, limits.blocks_per_sequence)
-            )
+            wanted = min(wanted, max(_UNLIMITED_HOST_POOL_BYTES // bytes_per_block, per_sequence))
         if self.settings.num_gpu_blocks_override:
             return min(wanted, self.settings.num_gpu_blocks_override)
         if limits.max_pool_bytes is None:
@@ -169,6 +218,11 @@ class Sizing:
             if affordable > 0
             else 'Use a smaller model, quantization "int8" or a lower max_num_batched_tokens'
         )
+        if self._state_bytes and limits.max_num_seqs > 1:
+            count = limits.max_num_seqs + (budget_bytes - pool_bytes - fixed_bytes) // self._state_bytes
+            target = f" to {count}" if count > 0 else ""
+            each = f"each sequence has a recurrent state of {format_bytes(self._state_bytes)}"
+            lower = f"Lower max_num_seqs{target} ({each}), {lower[0].lower()}{lower[1:]}"
         setting = "memory_limit" if self.device == "cpu" else "gpu_memory_utilization or tensor_parallel_size"
         return ShortOfMemoryError(
             f"{request}: {format_bytes(pool_bytes)} + {format_bytes(self.buffer_bytes)} of weights and "

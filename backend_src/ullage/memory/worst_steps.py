@@ -6,7 +6,16 @@ from functools import partial
 from ullage.config.limits import MAX_BIASES, Limits
 from ullage.messages.requests import SamplingParams
 from ullage.messages.state import StateLayout
-from ullage.messages.steps import SPARE_PAGE, Block, Chunk, SlotAssignment, StepPlan, TableUpdate, TileUse
+from ullage.messages.steps import (
+    SPARE_PAGE,
+    Block,
+    Chunk,
+    SlotAssignment,
+    StateCopy,
+    StepPlan,
+    TableUpdate,
+    TileUse,
+)
 
 _SHORT_CONTEXT = 64
 _EVERY_OPTION = SamplingParams(
@@ -37,6 +46,11 @@ def worst_steps(limits: Limits, layout: StateLayout, *, context: int = 0) -> Ite
 
     yield "one decode", step([((longest if context else short) - 1, 1)])
     yield "most sequences", step([(short - 1, 1)] * sequence_count)
+    if layout.recurrent:
+        plan = step([(0, 1)] * sequence_count)  # at position 0, so nothing reads what is restored
+        pages = (SPARE_PAGE,) * layout.recurrent.pages_per_state
+        plan.restores = plan.saves = [StateCopy(slot, pages) for slot in range(sequence_count)]
+        yield "most states restored and saved", plan
     if sequence_count > 1:
         decodes = [(short - 1, 1)] * (sequence_count - 1)
         chunk = prompts(min(short, budget - len(decodes)), 1, 0)

@@ -8,6 +8,7 @@ from ullage.config.limits import GIB, MIB, DeviceKind, Limits
 from ullage.messages.state import StateLayout
 
 Section = Literal["weights", "activations", "sequences", "staging", "overhead", "kv"]
+STATE_LINE = "recurrent states"
 
 
 class PlanLine(Struct, frozen=True):
@@ -27,6 +28,7 @@ class Share(Struct, frozen=True):
 
     pool_bytes: int
     grammar_bytes: int
+    sequence_count: int | None = None  # `max_num_seqs`, which recurrent states make depend on the budget
 
 
 class MemoryPlan(Struct, frozen=True, kw_only=True):
@@ -83,4 +85,9 @@ def format_plan(plan: MemoryPlan) -> str:
         f"  The pool holds {plan.kv_token_count:,} tokens in {plan.block_count:,} blocks. "
         f"Full-length requests that fit at once: {plan.full_length_request_count:,}.",
     ]
+    if plan.layout.recurrent:
+        state_tokens = plan.layout.blocks_per_state * limits.block_size
+        rows.append(
+            f"  A recurrent state saved in the prefix cache takes the room of {state_tokens:,} tokens."
+        )
     return "\n".join(rows)

@@ -11,7 +11,7 @@ from ullage.config.limits import Limits
 
 
 class KvState(Struct, frozen=True, kw_only=True):
-    """What a layer keeps for each position, on one rank. Layers whose states are equal share a group."""
+    """What a layer keeps for each position, on one rank."""
 
     width: int  # elements of a position in one plane: all KV heads together, or the latent
     window: int = 0  # only the last this many positions are read; 0 for all
@@ -72,14 +72,31 @@ class WindowGroup(Struct, frozen=True, tag="window"):
 StateGroup = FullGroup | WindowGroup
 
 
+class RecurrentGroup(Struct, frozen=True):
+    """Layers with one state for a whole sequence. They have no blocks, and need no pages to run.
+
+    A cached prefix is usable only where a copy of the state was saved in the pool.
+    """
+
+    pages_per_state: int
+    spacing: int = 128  # a state is saved only if it spares this many tokens, and after twice as many anyway
+    rewritten_count: int = 16  # a prompt's last tokens, which the next turn's template may write otherwise
+
+
 class StateLayout(Struct, frozen=True):
     """A model's groups. The runner has a block table for each page of each group's block, in this order."""
 
     groups: tuple[StateGroup, ...] = (FullGroup(1),)
+    recurrent: RecurrentGroup | None = None
 
     @property
     def pages_per_block(self) -> int:
         return sum(group.pages_per_block for group in self.groups)
+
+    @property
+    def blocks_per_state(self) -> int:
+        """The room that a saved recurrent state takes."""
+        return -(-self.recurrent.pages_per_state // self.pages_per_block) if self.recurrent else 0
 
     def blocks_needed(self, limits: Limits) -> int:
         """The smallest pool in which one request of `max_model_len` runs with whole steps."""

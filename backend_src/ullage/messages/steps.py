@@ -34,6 +34,13 @@ class TableUpdate(Struct, frozen=True, array_like=True, gc=False):
     blocks: list[Block]
 
 
+class StateCopy(Struct, frozen=True, array_like=True, gc=False):
+    """A slot's recurrent state, and the pages that it is restored from or saved in."""
+
+    slot: int
+    pages: Block
+
+
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
     """Consecutive tokens of one sequence. The last `row_count` of them get logits; there is always one.
 
@@ -70,6 +77,8 @@ class StepPlan(Struct):
     masks: list[tuple[int, bytes]] = field(default_factory=list)  # slot, one bit per id
     tiles: list[TileUse] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    restores: list[StateCopy] = field(default_factory=list)  # before the chunks, which may reuse the pages
+    saves: list[StateCopy] = field(default_factory=list)  # after the chunks
 
 
 class StepResult(Struct, frozen=True):

@@ -8,6 +8,7 @@ from itertools import accumulate
 from ullage.config.limits import Limits
 from ullage.messages.steps import TableUpdate
 from ullage.scheduling.block_pool import BlockPool
+from ullage.scheduling.saved_states import SavedStates
 from ullage.scheduling.sequence import BlockRun, Sequence
 
 
@@ -15,6 +16,7 @@ from ullage.scheduling.sequence import BlockRun, Sequence
 class PrefixHit:
     block_count: int
     runs: list[BlockRun]  # for each group, the cached blocks that it needs to go on from there
+    kv_block_count: int  # where it would end if recurrent layers could go on from anywhere
 
 
 class BlockAllocator:
@@ -30,6 +32,9 @@ class BlockAllocator:
         self._first_tables = list(accumulate((group.pages_per_block for group in self._groups), initial=0))
         self._pages_per_block = layout.pages_per_block
         self._blocks_per_step = limits.blocks_per_step
+        self.states: SavedStates | None = None
+        if layout.recurrent and prefix_caching:
+            self.states = SavedStates(layout.recurrent, pool, limits.block_size)
 
     def reusable_keys(self, sequence: Sequence) -> list[bytes]:
         """A position whose logits are needed has to be computed, cached or not."""
@@ -43,14 +48,26 @@ class BlockAllocator:
 
     def find_prefix(self, keys: list[bytes]) -> PrefixHit:
         """The longest prefix from which every group can go on."""
-        block_count = len(keys)
-        while True:
-            runs = []
-            for group_index in range(len(self._groups)):
-                runs.append(self._cached_run(group_index, keys, block_count))
-                block_count = runs[-1].end
-            if runs[0].end == block_count:
-                return PrefixHit(block_count, runs)
+        runs = self._cached_runs(keys, len(keys))
+        kv_block_count = runs[0].end
+        while self.states and (saved := self.states.last_saved(keys, runs[0].end)) < runs[0].end:
+            runs = self._cached_runs(keys, saved)
+        return PrefixHit(runs[0].end, runs, kv_block_count)
+
+    def will_share(
+        self, other: Sequence, sequence: Sequence, keys: list[bytes], index: int, *, unplanned: bool
+    ) -> bool:
+        """Whether a running sequence is about to lengthen a hit of `index` blocks.
+
+        Only steps that are already planned count, unless `unplanned` is set.
+        """
+        if self.states:
+            return self.states.will_share(other, sequence, len(keys), index, unplanned)
+        block_size = self._limits.block_size
+        end = len(other.tokens) if unplanned else min(other.computed_count, len(other.tokens))
+        return other.verified_block_count <= index < end // block_size and (
+            other.block_keys(index + 1, block_size)[index] == keys[index]
+        )
 
     def can_admit(self, sequence: Sequence, hit: PrefixHit, kept_back: int) -> bool:
         revived_pages = sum(
@@ -65,6 +82,8 @@ class BlockAllocator:
         sequence.runs = hit.runs
         sequence.verified_block_count = hit.block_count
         sequence.computed_count = sequence.cached_count = hit.block_count * self._limits.block_size
+        if self.states:
+            self.states.start(sequence, hit.kv_block_count)
         self.extend(sequence, len(sequence.tokens))
         sequence.unsent_updates = [
             TableUpdate(sequence.slot, first_table, run.first, run.blocks.copy())
@@ -118,11 +137,25 @@ class BlockAllocator:
                 self._pool.release(run.blocks[:passed_count])
                 del run.blocks[:passed_count]
                 run.first += passed_count
+        if self.states:
+            self.states.commit(sequence)
 
     def free(self, sequence: Sequence) -> None:
         """A prefix is useless without its start, so the last blocks of all groups are evicted first."""
         indexed = [entry for run in sequence.runs for entry in enumerate(run.blocks, run.first)]
+        if self.states:
+            indexed += self.states.end(sequence)
         self._pool.release(block for _, block in sorted(indexed, reverse=True))
+
+    def _cached_runs(self, keys: list[bytes], end: int) -> list[BlockRun]:
+        """A run for each group, all ending at `end` or at the nearest boundary before it where they can."""
+        while True:
+            runs = []
+            for group_index in range(len(self._groups)):
+                runs.append(self._cached_run(group_index, keys, end))
+                end = runs[-1].end
+            if runs[0].end == end:
+                return runs
 
     def _cached_run(self, group_index: int, keys: list[bytes], end: int) -> BlockRun:
         """The cached blocks with which one group can go on from `end`, or from the nearest before it."""

@@ -60,7 +60,7 @@ class BlockPool:
         are then the next to be evicted, and would take the prefix with them, so they are replaced.
         """
         if (twin := self._block_of.get(key)) is not None:
-            if twin in self._holders or len(self.layout.groups) == 1:
+            if twin in self._holders or (len(self.layout.groups) == 1 and not self.layout.recurrent):
                 return
             self._evict(twin)
         self._block_of[key] = block
@@ -80,6 +80,14 @@ class BlockPool:
                     self._evictable[block] = None
                 else:
                     self._free_pages += block
+
+    def evict_first(self, block: Block) -> None:
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
+
+    def evict_last(self, block: Block) -> None:
+        if block in self._evictable:
+            self._evictable.move_to_end(block)
 
     def _evict(self, block: Block) -> None:
         del self._evictable[block], self._block_of[self._key_of.pop(block)]

@@ -90,6 +90,8 @@ class Scheduler:
         step.add_replies()
         if not step.sequences:
             return None
+        if states := self._allocator.states:
+            states.add_copies(step.plan, step.sequences)
         self._in_flight.append(step)
         return step.plan
 
@@ -208,15 +210,13 @@ class Scheduler:
 
         A short prompt waits only for a step in flight, and no prompt waits for one of a lower priority.
         """
-        block_size, is_long = self._limits.block_size, self._queue.is_long(sequence)
-        for other in self._running.values():
-            can_wait = is_long and other.priority <= sequence.priority
-            end = len(other.tokens) if can_wait else min(other.computed_count, len(other.tokens))
-            if other.verified_block_count <= index < end // block_size and (
-                other.block_keys(index + 1, block_size)[index] == keys[index]
-            ):
-                return True
-        return False
+        is_long = self._queue.is_long(sequence)
+        return any(
+            self._allocator.will_share(
+                other, sequence, keys, index, unplanned=is_long and other.priority <= sequence.priority
+            )
+            for other in self._running.values()
+        )
 
     def _faults(self, result: StepResult) -> dict[int, Fault]:
         """The sampler promises ids in range, but nothing from a device is used on trust."""

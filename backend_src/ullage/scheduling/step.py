@@ -31,6 +31,8 @@ class Step:
         """Add up to `most` of a sequence's known tokens, and return how many."""
         gap = sequence.gap
         token_count = min(gap, most, sequence.capacity - sequence.computed_count)
+        if token_count > 1 and (states := self._allocator.states):
+            token_count = states.chunk_length(sequence, token_count)
         mask = None
         if sequence.constraint and token_count == gap:
             mask = sequence.constraint.mask(sequence.tokens)

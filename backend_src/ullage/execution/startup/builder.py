@@ -1,6 +1,6 @@
 """Builds one rank's runner. Building it against a ledger gives the plan; against an arena, the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -87,12 +87,17 @@ class RunnerBuilder:
 
     @property
     def pool_shape(self) -> PoolShape:
-        return PoolShape(self.meta_runner.grouping, self.bounds)
+        return self.meta_runner.pool_shape
 
     @property
     def sizing(self) -> Sizing:
         pool, lines = self.pool_shape, self.ledger.lines()
         return Sizing(self.settings, self.device, self.limits, lines, pool.block_bytes, pool.grouping.layout)
+
+    def within(self, budget_bytes: int) -> "RunnerBuilder":
+        """This builder, or one with fewer sequences if their recurrent states would crowd that budget."""
+        limits = self.sizing.within(budget_bytes, capped=self.sizing.is_capped(Cgroups())).limits
+        return self if limits == self.limits else replace(self, limits=limits)
 
     def build(self, buffers: Buffers) -> ModelRunner:
         kernels = self.kernel_type(self.bounds, buffers.scratch)

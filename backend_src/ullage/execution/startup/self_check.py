@@ -47,18 +47,18 @@ def check_kernels_on(builder: RunnerBuilder, device: torch.device) -> list[Check
         ) from error
 
 
-def check_graphs(runner: ModelRunner, caches: list[Tensor], capture: Capture, limits: Limits) -> CheckResult:
+def check_graphs(runner: ModelRunner, pool: Tensor, capture: Capture, limits: Limits) -> CheckResult:
     """Replay decode steps on inputs that the capture never saw, and compare them with eager ones.
 
     The eager steps are padded alike, since cuBLAS rounds differently at another batch size. They run second,
     or a graph that wrote no keys would find theirs. The runner is left detached.
     """
     layout = runner.grouping.layout
-    block_count = caches[0].shape[1] // layout.pages_per_block - 1
+    block_count = pool.shape[1] // layout.pages_per_block - 1
     plans = _decode_steps(limits, layout, min(_GRAPH_SEQUENCES, limits.max_num_seqs, block_count))
     logprobs: list[float] = []
     for mode in (capture, lambda issue: issue):
-        runner.attach(caches, mode)
+        runner.attach(pool, mode)
         for plan in plans:
             runner.launch(plan)
             result = runner.collect()

@@ -35,6 +35,8 @@ class ReadyRunner:
 def start_runner(builder: RunnerBuilder, memory: DeviceMemory, frozen_plan: MemoryPlan | None) -> ReadyRunner:
     """Every rank runs this in step. With a frozen plan there is no profile, and the pool can only shrink."""
     on_gpu = builder.device == "cuda"
+    if frozen_plan is None:
+        builder = builder.within(smallest(memory.budget_bytes()))
     if on_gpu and frozen_plan is None:
         logger.info("Compiling and checking the GPU kernels")
         require_passed(check_kernels_on(builder, memory.device))
@@ -71,10 +73,10 @@ def start_runner(builder: RunnerBuilder, memory: DeviceMemory, frozen_plan: Memo
     runner.detach()
     memory.release_unused()
     logger.info("Allocating %d KV blocks", plan.block_count)
-    caches = builder.pool_shape.allocate(plan.block_count, memory)
+    pool = builder.pool_shape.allocate(plan.block_count, memory)
     if on_gpu and capture and frozen_plan is None:
-        require_passed([check_graphs(runner, caches, capture, plan.limits)])
-    runner.attach(caches, capture, sizes)
+        require_passed([check_graphs(runner, pool, capture, plan.limits)])
+    runner.attach(pool, capture, sizes)
     if on_gpu and capture:
         warm_up(runner, plan.limits, layout)  # dropping the profile's graphs freed cuBLAS's workspaces
     gc.collect()

@@ -83,7 +83,12 @@ def _first_limits(start: Start, kind: DeviceKind) -> Limits:
     limits = resolve_limits(start.settings, start.checkpoint, kind, start.vocab_size)
     if (share := start.share) is None:
         return limits
-    return replace(limits, max_pool_bytes=share.pool_bytes, max_grammar_bytes=share.grammar_bytes)
+    return replace(
+        limits,
+        max_pool_bytes=share.pool_bytes,
+        max_grammar_bytes=share.grammar_bytes,
+        max_num_seqs=share.sequence_count or limits.max_num_seqs,
+    )
 
 
 def obey_commands(stub: Channel, loop: StepLoop) -> None:
