@@ -108,7 +108,9 @@ def test_dummy_weights_need_only_a_config_and_repeat(saved_case, tmp_path, name)
 
 def test_a_rope_table_is_the_same_whatever_the_context(saved_case):
     folder, _ = saved_case("qwen2")
-    (short,), (long,) = (load_decoder(folder, max_context=n).rope_tables.values() for n in (1031, 2048))
+    ((short, _),), ((long, _),) = (
+        load_decoder(folder, max_context=n).constants.values() for n in (1031, 2048)
+    )
     assert torch.equal(short, long[:1031])
 
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from ullage.config.settings import Settings
+from ullage.messages.state import RecurrentState
 from ullage.models.checkpoints.opening import open_checkpoint
 from ullage.models.decoder import Decoder
 from ullage.models.layers.context import BuildContext
@@ -61,13 +62,19 @@ def run_decoder(decoder, ids, chunk_sizes=(256,)):
     table = integers([[0] * -(-bounds.max_context // BLOCK_SIZE)])
     table[0, :block_count] = torch.arange(block_count).flip(0)
     nans = partial(torch.full, fill_value=torch.nan, dtype=bounds.kv_dtype, device=device)
-    caches = [PagedCache(nans((2, block_count, BLOCK_SIZE * state.width)), table) for state in decoder.states]
+    caches = [
+        nans((1, state.size), dtype=torch.float32)
+        if isinstance(state, RecurrentState)
+        else PagedCache(nans((state.planes, block_count, BLOCK_SIZE * state.width)), table)
+        for state in decoder.states
+    ]
     logits, start = [], 0
     while start < len(ids):
         chunk = integers(ids[start:][: chunk_sizes[len(logits) % len(chunk_sizes)]])
         positions = integers(range(start, start + len(chunk)))
         starts = integers([0, len(chunk)])
-        batch = Batch(torch.zeros_like(chunk), positions, positions, starts, len(chunk))
+        rotary = positions[:, None].repeat(1, 3) if decoder.spec.rotary_axes else positions
+        batch = Batch(torch.zeros_like(chunk), positions, rotary, starts, len(chunk))
         hidden = decoder.forward(decoder.embed(chunk, batch), batch, caches, positions - start)
         logits.append(decoder.logits(hidden)[:, : bounds.vocab_size].float().clone())
         start += len(chunk)
@@ -87,4 +94,4 @@ def random_ids(count, vocab_size):
 
 def oracle_logits(model, ids):
     with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0].float()
+        return model(torch.tensor([ids]), use_cache=False).logits[0].float()

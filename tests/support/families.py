@@ -2,7 +2,8 @@
 
 import json
 
-from tests.support.tiny import save_tiny
+from tests.support.original_layouts import save_internlm2, save_qwen
+from tests.support.tiny import TINY_VOCAB_SIZE, save_tiny
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -30,6 +31,53 @@ QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_si
 QWEN2_MOE = QWEN_EXPERTS | {"shared_expert_intermediate_size": 48}
 GLM4_MOE = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "head_dim": 32}
 ALTERNATING = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA_NET = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+DELTA_NET_LAST = {"layer_types": ["full_attention", "linear_attention"]}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 4, "ssm_state_size": 32, "head_dim": 16}
+NEMOTRON_EXPERTS = MAMBA | {
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 24,
+    "moe_shared_expert_intermediate_size": 40,
+    "routed_scaling_factor": 2.5,
+}
+LATENT = GLM4_MOE | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0} | ALTERNATING
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": TINY_VOCAB_SIZE,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_EXPERTS = GEMMA4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+MINISTRAL3_ROPE = YARN | {"original_max_position_embeddings": 40, "factor": 51.2, "llama_4_scaling_beta": 0.1}
 
 # Name: model_type and config. One of each family, with what its real checkpoints use.
 FAMILY_CASES = {
@@ -60,6 +108,23 @@ FAMILY_CASES = {
         | {"use_qk_norm": True, "attention_bias": True},
     ),
     "minimax_m2": ("minimax_m2", EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | QWEN2_MOE | DELTA_NET_LAST),
+    "qwen3_next": ("qwen3_next", DELTA_NET | QWEN2_MOE | {"mlp_only_layers": [0]}),
+    "nemotron_h": (
+        "nemotron_h",
+        NEMOTRON_EXPERTS | {"hybrid_override_pattern": "M-*E", "moe_latent_size": 32},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "gpt_oss": ("gpt_oss", EXPERTS | {"head_dim": 16, "sliding_window": 21, "rope_parameters": YARN}),
+    "gemma4": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4_moe": ("gemma4_text", GEMMA4_EXPERTS),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": MINISTRAL3_ROPE}),
+    "qwen": ("qwen", {"rope_theta": 5000.0}),
+    "internlm2": ("internlm2", {"rope_theta": 1e6}),
 }
 VARIATIONS = {
     "llama2": ("llama", {"num_key_value_heads": 4}),
@@ -112,6 +177,24 @@ VARIATIONS = {
         "glm4_moe",
         GLM4_MOE | {"first_k_dense_replace": 0, "n_shared_experts": 2, "norm_topk_prob": False},
     ),
+    "qwen3_5-biases": (
+        "qwen3_5_text",
+        DELTA_NET | {"attention_bias": True, "linear_conv_kernel_dim": 2, "linear_num_value_heads": 4},
+    ),
+    "nemotron_h-biases": (
+        "nemotron_h",
+        MAMBA
+        | {"hybrid_override_pattern": "*-M", "use_bias": True, "mlp_bias": True, "use_conv_bias": False},
+    ),
+    "nemotron_h-wide-experts": ("nemotron_h", NEMOTRON_EXPERTS | {"hybrid_override_pattern": "EM*"}),
+    "deepseek_v3-direct-queries": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "rms_norm_eps": 0.01},
+    ),
+    "deepseek_v3-no-shared-expert": ("deepseek_v3", LATENT | {"n_shared_experts": 0}),
+    "gemma4-widest-heads": ("gemma4_text", GEMMA4 | {"head_dim": 256, "global_head_dim": 512}),
+    "internlm2-biases": ("internlm2", {"attention_bias": True}),
 }
 CASES = FAMILY_CASES | VARIATIONS
 EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "minimax_m2"]
@@ -121,9 +204,10 @@ MAX_POSITIONS = 2048
 def save_case(folder, name):
     model_type, config = CASES[name]
     # transformers edits the dictionaries that it is given.
-    return save_tiny(
-        folder, model_type, max_position_embeddings=MAX_POSITIONS, **json.loads(json.dumps(config))
-    )
+    config = json.loads(json.dumps(config)) | {"max_position_embeddings": MAX_POSITIONS}
+    if save := {"qwen": save_qwen, "internlm2": save_internlm2}.get(model_type):
+        return save(folder, **config)
+    return save_tiny(folder, model_type, **config)
 
 
 def edit_json(path, drop=(), **changes):

@@ -47,13 +47,24 @@ def save_tiny(folder, model_type="llama", **config):
     # torch's fused attention has no soft cap, and transformers then leaves it out without a word.
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mix-up
-                parameter += 0.2 * torch.randn_like(parameter)
-        for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
-                buffer += 0.2 * torch.randn_like(buffer)
+    unsettle(model)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model.eval()
+
+
+@torch.no_grad()
+def unsettle(model):
+    """Move whatever starts at a value that would hide a mix-up, such as norms of one and biases of zero."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1 or name.endswith("_bias"):
+            parameter += 0.2 * torch.randn_like(parameter)
+        if name.endswith("A_log"):  # some heads remember a whole test's tokens, and some forget at once
+            parameter.copy_(torch.linspace(-6, 2, len(parameter)))
+        if name.endswith("dt_bias"):
+            parameter.normal_()
+        if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's clamps are reached
+            parameter[:, ::5] *= 30
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer += 0.2 * torch.randn_like(buffer)

@@ -128,7 +128,10 @@ def write_internlm2(folder, appended=()):
         "added_tokens_decoder": {index: _added(name) for index, name in sorted(named.items())},
         "additional_special_tokens": [*_INTERNLM2_MARKS, *appended],
         "chat_template": CHATML,
-        "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "pad_token": "</s>",
+        "unk_token": "<unk>",
     }
     _start(folder, _own_class("InternLM2Tokenizer") | settings)
     (folder / "tokenizer.model").write_bytes(model.getvalue())

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ullage.config.layers import LayerSpec
+from ullage.config.layers import LayerSpec, PerLayerInputSpec
 from ullage.config.vision import VisionSpec
 
 
@@ -37,8 +37,14 @@ class DecoderSpec(Struct, frozen=True, kw_only=True):
     logit_scale: float = 1.0
     logit_soft_cap: float = 0.0  # 0 for none
     first_position_row: int | None = None  # of the learned position table, if there is one
+    rotary_axes: tuple[int, ...] = ()  # for each rotated pair, which of a token's three positions turns it
+    per_layer_input: PerLayerInputSpec | None = None
     tied_head: bool = False
     names: TensorNames = TensorNames()
+
+    @property
+    def rotary_axis_count(self) -> int:
+        return 3 if self.rotary_axes else 1
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):

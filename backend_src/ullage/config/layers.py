@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu"]
 
 
 class Rope(Struct, frozen=True, kw_only=True):
@@ -23,6 +23,17 @@ class Rope(Struct, frozen=True, kw_only=True):
         return int(head_size * self.fraction)
 
 
+class QueryScale(Struct, frozen=True, kw_only=True):
+    """Sharpens attention past the `length` that a model was trained on. `n` counts tokens, from 1.
+
+    "log" scales a query by max(1, log(n) / log(length)), and "steps" by 1 + gain * log(ceil(n / length)).
+    """
+
+    kind: Literal["log", "steps"]
+    length: int
+    gain: float = 1.0
+
+
 class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
     head_count: int
     kv_head_count: int
@@ -34,8 +45,16 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
     qk_norm: Literal["each_head", "all_heads"] | None = None  # what one RMSNorm of queries or keys spans
     qkv_bias: bool = False
     output_bias: bool = False
+    value_norm: bool = False  # an RMSNorm of each head, with no weight
+    values_are_keys: bool = False  # as they come, before their norm and rotation
+    kv_layer: int | None = None  # an earlier layer, whose keys and values this one reads in place of its own
+    query_scale: QueryScale | None = None
+    sinks: bool = False  # each head has a learned score that takes a share of the softmax
+    output_gate: bool = False  # each head's query is stored with the logits of a gate on its output
 
     qkv_names: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
+    fused_by_kv_head: bool = False  # a fused tensor has each KV head's queries, key and value together
+    sinks_name: str = "self_attn.sinks"
     qk_norm_names: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     output_name: str = "self_attn.o_proj"
 
@@ -46,6 +65,52 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
 
     def __str__(self) -> str:
         return f"{self.head_count} attention heads, {self.kv_head_count} KV heads"
+
+
+class LatentAttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
+    """DeepSeek's attention. `ullage_kernels.operands.LatentAttention` has the maths."""
+
+    head_count: int
+    query_latent_size: int | None  # None if queries come straight from the hidden state
+    latent_size: int
+    key_size: int  # the part of a head's query and key that is not rotated
+    rotary_size: int
+    value_size: int
+    scale: float
+    rope: Rope
+    adjacent_pairs: bool  # the checkpoint's rope turns elements 2i and 2i + 1 together
+    bias: bool
+
+    def splits_among(self, rank_count: int) -> bool:
+        return self.head_count % rank_count == 0
+
+    def __str__(self) -> str:
+        return f"{self.head_count} attention heads"
+
+
+class RecurrentSpec(Struct, frozen=True, kw_only=True):
+    """The sizes of a `ullage_kernels.operands.Recurrence`."""
+
+    head_count: int
+    key_head_count: int
+    key_size: int
+    value_size: int
+    tap_count: int
+
+    def splits_among(self, rank_count: int) -> bool:
+        return self.key_head_count % rank_count == 0
+
+    def __str__(self) -> str:
+        return f"{self.key_head_count} groups of recurrent heads"
+
+
+class DeltaNetSpec(RecurrentSpec, frozen=True, kw_only=True, tag=True):
+    fused_by_key_head: bool = False  # two input matrices in place of four, with a key head's rows together
+
+
+class MambaSpec(RecurrentSpec, frozen=True, kw_only=True, tag=True):
+    bias: bool
+    convolution_bias: bool
 
 
 class MlpSpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -74,18 +139,23 @@ class ExpertNames(Struct, frozen=True, kw_only=True):
     selection_bias: str = "mlp.gate.e_score_correction_bias"
     gate_up: tuple[str, ...] = ("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight")
     down: str = "mlp.experts.{}.down_proj.weight"
+    transposed: bool = False  # an expert's matrices are [inputs, outputs]
+    alternating: bool = False  # a fused tensor has a unit's gate and then its other input, unit after unit
 
 
 FUSED_EXPERTS = ExpertNames(gate_up=("mlp.experts.gate_up_proj",), down="mlp.experts.down_proj")
 
 
 class ExpertsSpec(Struct, frozen=True, kw_only=True, tag=True):
-    """A mixture of gated MLPs. `ullage_kernels.operands.Router` says how a token's experts are chosen."""
+    """A mixture of MLPs. `ullage_kernels.operands.Router` says how a token's experts are chosen."""
 
     count: int
     top_k: int
     size: int  # of each expert
     activation: Activation = "silu"
+    gated: bool = True
+    bias: bool = False  # on the router and on each expert's matrices
+    latent_size: int | None = None  # the experts' width, if two matrices lead to it and back
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
     selection_bias: bool = False
@@ -96,6 +166,8 @@ class ExpertsSpec(Struct, frozen=True, kw_only=True, tag=True):
 
     names: tuple[ExpertNames, ...] = (ExpertNames(), FUSED_EXPERTS)  # a checkpoint uses one of these
     shared_gate_name: str | None = None  # of the one-row layer whose sigmoid scales the shared expert, if any
+    expert_scales_name: str | None = None  # of the tensor with a factor for each expert's weight, if any
+    latent_names: tuple[str, str] = ("mixer.fc1_latent_proj", "mixer.fc2_latent_proj")
 
     def splits_among(self, rank_count: int) -> bool:
         return self.size % rank_count == 0 and (self.shared is None or self.shared.splits_among(rank_count))
@@ -106,8 +178,28 @@ class ExpertsSpec(Struct, frozen=True, kw_only=True, tag=True):
         )
 
 
-MixerSpec = AttentionSpec
-FeedForwardSpec = MlpSpec | ExpertsSpec
+class MlpAndExpertsSpec(Struct, frozen=True, kw_only=True, tag=True):
+    """Gemma 4's sum of an MLP and experts, each of which has norms of its own on both sides."""
+
+    mlp: MlpSpec
+    experts: ExpertsSpec
+
+    def splits_among(self, rank_count: int) -> bool:
+        return self.mlp.splits_among(rank_count) and self.experts.splits_among(rank_count)
+
+    def __str__(self) -> str:
+        return f"{self.mlp} beside {self.experts}"
+
+
+class PerLayerInputSpec(Struct, frozen=True, kw_only=True):
+    """A small embedding of the token for each layer, which a gate lets in after the feed-forward."""
+
+    size: int
+    activation: Activation
+
+
+MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaNetSpec | MambaSpec
+FeedForwardSpec = MlpSpec | ExpertsSpec | MlpAndExpertsSpec
 
 
 class LayerNorms(Struct, frozen=True, kw_only=True):
@@ -120,6 +212,7 @@ class LayerNorms(Struct, frozen=True, kw_only=True):
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):
-    mixer: MixerSpec  # moves information between tokens
-    feed_forward: FeedForwardSpec  # works on each token alone
+    mixer: MixerSpec | None  # moves information between tokens
+    feed_forward: FeedForwardSpec | None  # works on each token alone
     norms: LayerNorms = LayerNorms()
+    scale_name: str | None = None  # of a number that multiplies the residual at the layer's end

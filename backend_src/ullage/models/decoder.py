@@ -8,24 +8,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ullage.config.layers import LayerSpec
-from ullage.models.layers.context import BuildContext, unsharded
-from ullage.models.layers.kinds import FEED_FORWARDS, MIXERS
+from ullage.messages.state import LayerState
+from ullage.models.layers.context import BuildContext
+from ullage.models.layers.layer import Sublayer, build_layer
+from ullage.models.layers.per_layer_inputs import PerLayerInputs
 from ullage.models.sharding import vocab_rows_per_rank
 from ullage_kernels.operands import Batch, Matrix, Norm, PagedCache
-
-
-class Layer:
-    def __init__(self, spec: LayerSpec, context: BuildContext) -> None:
-        def norm(name: str | None) -> Norm | None:
-            return context.norm(name, unsharded(context.spec.hidden_size)) if name else None
-
-        self.before_mixer = norm(spec.norms.before_mixer)
-        self.mixer = MIXERS[type(spec.mixer)](spec.mixer, context)
-        self.after_mixer = norm(spec.norms.after_mixer)
-        self.before_feed_forward = norm(spec.norms.before_feed_forward)
-        self.feed_forward = FEED_FORWARDS[type(spec.feed_forward)](spec.feed_forward, context)
-        self.after_feed_forward = norm(spec.norms.after_feed_forward)
 
 
 class Decoder:
@@ -34,7 +22,7 @@ class Decoder:
     def __init__(self, context: BuildContext) -> None:
         self.spec = spec = context.spec
         self.kernels, self.ranks = context.kernels, context.ranks
-        self.weight_sources, self.rope_tables = context.weight_sources, context.rope_tables
+        self.weight_sources, self.constants = context.weight_sources, context.constants
         self.operands = context.operands  # for the self-check
 
         vocab_rows = vocab_rows_per_rank(spec, self.ranks.size)
@@ -47,11 +35,27 @@ class Decoder:
         if spec.first_position_row is not None:
             self.positions = context.matrix("positions", (spec.max_positions, spec.hidden_size))
 
-        self.layers = [Layer(layer, context.of_layer(index)) for index, layer in enumerate(spec.layers)]
-        self.states = [layer.mixer.state for layer in self.layers]
-        self.final_norm = context.norm(spec.names.final_norm, unsharded(spec.hidden_size))
-        # Each layer ends by adding to the residual and norming it for what comes next, in one kernel.
-        self._next_norms = [*(layer.before_mixer for layer in self.layers[1:]), self.final_norm]
+        self._inputs = PerLayerInputs(spec.per_layer_input, context) if spec.per_layer_input else None
+        self._sublayers = [
+            sublayer
+            for index, layer in enumerate(spec.layers)
+            for sublayer in build_layer(index, layer, context.of_layer(index), self._inputs)
+        ]
+        self.final_norm = context.norm(spec.names.final_norm, context.hidden)
+        # Each sublayer ends by adding to the residual and norming it for what comes next, in one kernel.
+        self._next_norms = [*(sublayer.before for sublayer in self._sublayers[1:]), self.final_norm]
+
+        self.states: list[LayerState] = []  # one for each cache that `forward` takes
+        self._cache_index: dict[int, int] = {}  # by the index of a layer that has a mixer
+        for sublayer in self._sublayers:
+            if sublayer.mixer is None:
+                continue
+            if isinstance(state := sublayer.mixer.state, int):
+                self._cache_index[sublayer.layer_index] = self._cache_index[state]
+            else:
+                self._cache_index[sublayer.layer_index] = len(self.states)
+                self.states.append(state)
+        self._last_mixer_layer = max(self._cache_index)
 
         self._residual = context.activations("residual", spec.hidden_size)
         self._normed = context.activations("hidden.normed", spec.hidden_size)
@@ -64,34 +68,57 @@ class Decoder:
         embedded = self._residual[: batch.positions.shape[0]]
         self.kernels.embed(self.embedding, ids, self.first_vocab_id, self.spec.embedding_scale, embedded)
         self.ranks.all_reduce(embedded)
+        if self._inputs:
+            self._inputs.compute(ids, embedded)
         return embedded
 
-    def forward(self, embedded: Tensor, batch: Batch, caches: Sequence[PagedCache], wanted: Tensor) -> Tensor:
-        """The final, normed rows of the tokens that `wanted` lists. `embedded` is used up."""
+    def forward(
+        self,
+        embedded: Tensor,
+        batch: Batch,
+        caches: Sequence[PagedCache | Tensor],
+        wanted: Tensor,
+        additions: Sequence[Tensor] = (),
+    ) -> Tensor:
+        """The final, normed rows of the tokens that `wanted` lists. `embedded` is used up.
+
+        Each of `additions` is `[tokens, hidden]`, and joins the residual after one of the first layers.
+        """
         kernels, token_count = self.kernels, embedded.shape[0]
         residual, normed, update = embedded, self._normed[:token_count], self._update[:token_count]
 
-        x, first_norm = residual, self.layers[0].before_mixer
         if self.positions is not None:
             kernels.embed(self.positions, batch.positions, 0, 1.0, update)
-            x = self._add(residual, update, first_norm, normed)
-        elif first_norm:
-            kernels.norm(residual, first_norm, normed)
-            x = normed
+            x = self._add(residual, update, self._sublayers[0].before, normed)
+        else:
+            x = self._normalize(residual, self._sublayers[0].before, normed)
 
-        for layer, cache, next_norm in zip(self.layers, caches, self._next_norms, strict=True):
-            layer.mixer.forward(x, batch, cache, update)
-            if layer is self.layers[-1]:  # the other tokens have written their last state, and are done
-                row_count = len(wanted)
-                kernels.gather(update, wanted, normed[:row_count])
-                kernels.gather(residual, wanted, update[:row_count])
-                update, residual, normed = normed[:row_count], update[:row_count], residual[:row_count]
-            self._finish_update(update, layer.after_mixer)
-            x = self._add(residual, update, layer.before_feed_forward, normed)
-
-            layer.feed_forward.forward(x, update)
-            self._finish_update(update, layer.after_feed_forward)
-            x = self._add(residual, update, next_norm, normed)
+        for sublayer, next_norm in zip(self._sublayers, self._next_norms, strict=True):
+            index = sublayer.layer_index
+            if sublayer.feed_forward:
+                sublayer.feed_forward.forward(x, update)
+            elif sublayer.mixer:
+                sublayer.mixer.forward(x, batch, caches[self._cache_index[index]], update)
+                if index == self._last_mixer_layer:  # the other tokens have written their state, and are done
+                    row_count = len(wanted)
+                    kernels.gather(update, wanted, normed[:row_count])
+                    kernels.gather(residual, wanted, update[:row_count])
+                    update, residual, normed = normed[:row_count], update[:row_count], residual[:row_count]
+                    if self._inputs:
+                        self._inputs.keep_only(wanted)
+            self._finish_update(update, sublayer)
+            if sublayer.ends_layer and index < len(additions):
+                addition = additions[index]
+                if index >= self._last_mixer_layer:
+                    kernels.gather(addition, wanted, normed)
+                    addition = normed
+                kernels.add(update, addition)
+            if sublayer.scale is None:
+                x = self._add(residual, update, next_norm, normed)
+            else:
+                kernels.add(residual, update)
+                kernels.multiply(residual, sublayer.scale.expand_as(residual))
+                x = self._normalize(residual, next_norm, normed)
         return x
 
     def logits(self, hidden_rows: Tensor) -> Tensor:
@@ -102,10 +129,11 @@ class Decoder:
             self.kernels.rescale(part, spec.logit_scale, spec.logit_soft_cap)
         return self.ranks.gather_columns(part)
 
-    def _finish_update(self, update: Tensor, norm: Norm | None) -> None:
-        self.ranks.all_reduce(update)
-        if norm:
-            self.kernels.norm(update, norm, update)
+    def _finish_update(self, update: Tensor, sublayer: Sublayer) -> None:
+        if sublayer.needs_sum:
+            self.ranks.all_reduce(update)
+        if sublayer.after:
+            self.kernels.norm(update, sublayer.after, update)
         if self.spec.update_scale != 1:
             self.kernels.rescale(update, self.spec.update_scale)
 
@@ -115,4 +143,10 @@ class Decoder:
             self.kernels.add(residual, update)
             return residual
         self.kernels.add_norm(residual, update, norm, normed)
+        return normed
+
+    def _normalize(self, residual: Tensor, norm: Norm | None, normed: Tensor) -> Tensor:
+        if norm is None:
+            return residual
+        self.kernels.norm(residual, norm, normed)
         return normed

@@ -29,4 +29,5 @@ def vocab_rows_per_rank(spec: DecoderSpec, size: int) -> int:
 
 
 def _distinct_parts(spec: DecoderSpec) -> list[MixerSpec | FeedForwardSpec]:
-    return list(dict.fromkeys(part for layer in spec.layers for part in (layer.mixer, layer.feed_forward)))
+    parts = (part for layer in spec.layers for part in (layer.mixer, layer.feed_forward))
+    return [part for part in dict.fromkeys(parts) if part]

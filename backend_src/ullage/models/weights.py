@@ -1,7 +1,7 @@
 """Fills a decoder from a checkpoint, under whichever of its family's names the files use."""
 
 import glob
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,21 +15,21 @@ from ullage.models.checkpoints.weight_slices import (
     weight_slice,
 )
 from ullage.models.decoder import Decoder
-from ullage.models.layers.rope import fill_rope_table
+from ullage.models.layers.context import StoredShapes
 from ullage_kernels.operands import Matrix
 
 
 def load_weights(decoder: Decoder, checkpoint: Checkpoint) -> None:
     """Fill every buffer that the decoder reserved as weights, reading only this rank's slices."""
-    for (rope, _), table in decoder.rope_tables.items():
-        fill_rope_table(table, rope)
+    for table, fill in decoder.constants.values():
+        fill(table)
     if not checkpoint.weight_files:
         norm_weight = 0.0 if decoder.spec.norm == "rms_plus_one" else 1.0
-        slices = _Layout(decoder, ()).slices()
+        slices = _Layout(decoder, {}).slices()
         fill_randomly(slices, decoder.kernels.bounds.weight_dtype, norm_weight=norm_weight)
         return
     files = WeightFiles(Path(checkpoint.folder), checkpoint.weight_files)
-    layout = _Layout(decoder, files.tensors)
+    layout = _Layout(decoder, {name: tensor.shape for name, tensor in files.tensors.items()})
     unused = [*decoder.spec.names.unused, *layout.redundant_head(files)]
     files.load(list(layout.slices()), unused=unused)
 
@@ -37,19 +37,19 @@ def load_weights(decoder: Decoder, checkpoint: Checkpoint) -> None:
 class _Layout:
     """Where these files keep the decoder, its embedding and its output head."""
 
-    def __init__(self, decoder: Decoder, tensor_names: Collection[str]) -> None:
-        self._decoder, self._spec, self._tensor_names = decoder, decoder.spec, tensor_names
+    def __init__(self, decoder: Decoder, stored: StoredShapes) -> None:
+        self._decoder, self._spec, self._stored = decoder, decoder.spec, stored
         names = decoder.spec.names
         self._root = next(
-            (r for r in names.roots if f"{r}{names.final_norm}.weight" in tensor_names), names.roots[0]
+            (r for r in names.roots if f"{r}{names.final_norm}.weight" in stored), names.roots[0]
         )
-        self._head = next((head for head in names.heads if f"{head}.weight" in tensor_names), names.heads[0])
+        self._head = next((head for head in names.heads if f"{head}.weight" in stored), names.heads[0])
         self._embedding = self._root + names.embedding
         # A tied pair is saved once, and not always under the embedding's name.
         if (
             self._spec.tied_head
-            and f"{self._embedding}.weight" not in tensor_names
-            and f"{self._head}.weight" in tensor_names
+            and f"{self._embedding}.weight" not in stored
+            and f"{self._head}.weight" in stored
         ):
             self._embedding = self._head
 
@@ -64,7 +64,7 @@ class _Layout:
                 root + names.positions, (rows.stop, spec.hidden_size), rows, range(spec.hidden_size)
             )
             yield weight_slice(decoder.kernels, decoder.positions, part)
-        below_root = {name.removeprefix(root) for name in self._tensor_names}
+        below_root = {name.removeprefix(root): shape for name, shape in self._stored.items()}
         for source in decoder.weight_sources:
             yield from (replace(part, name=root + part.name) for part in source(below_root))
 

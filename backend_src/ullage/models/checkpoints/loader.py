@@ -19,7 +19,10 @@ SLAB_ELEMENTS = 2**19  # 2 MiB in float32
 
 @dataclass(frozen=True, kw_only=True)
 class WeightSlice:
-    """A rectangle of one stored tensor, and where it goes. A vector counts as a single row."""
+    """A rectangle of one stored tensor, and where it goes. Either range may have a step.
+
+    A vector counts as a single row, and a tensor of more axes as a row for each index of its first.
+    """
 
     name: str
     shape: tuple[int, ...]  # of the whole tensor, or of one expert's matrix
@@ -29,6 +32,11 @@ class WeightSlice:
     held_dtype: torch.dtype
     transposed: bool = False  # the file holds the transpose of `shape`
     expert: tuple[int, int] | None = None  # (index, count): the file stacks `count` such matrices
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shape = self.shape[::-1] if self.transposed else self.shape
+        return (self.expert[1], *shape) if self.expert else shape
 
 
 class WeightFiles:
@@ -70,11 +78,11 @@ class WeightFiles:
     def _read(self, wanted: WeightSlice, stored: StoredTensor) -> Iterator[tuple[int, Tensor]]:
         file, columns = self._files[stored.path], wanted.columns
         view = file.view(stored.name).reshape(stored.shape)
-        matrix = torch.atleast_2d(view[wanted.expert[0]] if wanted.expert else view)
+        matrix = torch.atleast_2d(view[wanted.expert[0]] if wanted.expert else view).flatten(1)
         if wanted.transposed:
             matrix = matrix.T
         for offset, rows in slabs(wanted.rows, len(columns)):
-            yield offset, file.copy(matrix[rows.start : rows.stop, columns.start : columns.stop])
+            yield offset, file.copy(matrix[_as_slice(rows), _as_slice(columns)])
 
     def _check_names(self, wanted: set[str], unused: Sequence[str]) -> None:
         faults = []
@@ -89,10 +97,7 @@ class WeightFiles:
             )
 
     def _locate(self, wanted: WeightSlice) -> StoredTensor:
-        stored = self.tensors[wanted.name]
-        expected = wanted.shape[::-1] if wanted.transposed else wanted.shape
-        if wanted.expert:
-            expected = (wanted.expert[1], *expected)
+        stored, expected = self.tensors[wanted.name], wanted.stored_shape
         if stored.dtype not in FLOAT_BYTES:
             raise LoadError(
                 f"Tensor {wanted.name!r} in {stored.path} is {stored.dtype}. Use a checkpoint in "
@@ -110,6 +115,10 @@ def slabs(rows: range, width: int) -> Iterator[tuple[int, range]]:
     """Runs of rows that are small enough to convert at once, each with its offset from the first."""
     step = max(SLAB_ELEMENTS // max(width, 1), 1)
     return ((offset, rows[offset : offset + step]) for offset in range(0, len(rows), step))
+
+
+def _as_slice(indices: range) -> slice:
+    return slice(indices.start, indices.stop, indices.step)
 
 
 def _check_range(slab: Tensor, wanted: WeightSlice) -> None:

@@ -19,6 +19,15 @@ class LinearSlice:
     rows: range
     columns: range
     transposed: bool = False
+    bare: bool = False  # the weight has the module's own name, and the bias that name with `_bias`
+
+    @property
+    def weight_name(self) -> str:
+        return self.module if self.bare else f"{self.module}.weight"
+
+    @property
+    def bias_name(self) -> str:
+        return self.module + ("_bias" if self.bare else ".bias")
 
 
 def span(first: int, count: int, unit: int = 1) -> range:
@@ -27,7 +36,7 @@ def span(first: int, count: int, unit: int = 1) -> range:
 
 def weight_slice(kernels: Kernels, matrix: Matrix, part: LinearSlice, first_row: int = 0) -> WeightSlice:
     return WeightSlice(
-        name=f"{part.module}.weight",
+        name=part.weight_name,
         shape=part.shape,
         rows=part.rows,
         columns=part.columns,
@@ -47,9 +56,7 @@ def matrix_slices(kernels: Kernels, matrix: Matrix, *parts: LinearSlice) -> Iter
         if matrix.bias is not None:
             # Ranks that split the inputs sum their outputs, so only the first of them may add the bias.
             rows = part.rows if part.columns.start == 0 else range(0)
-            yield vector_slice(
-                f"{part.module}.bias", part.shape[0], rows, matrix.bias[first_row:][: len(rows)]
-            )
+            yield vector_slice(part.bias_name, part.shape[0], rows, matrix.bias[first_row:][: len(rows)])
         first_row += len(part.rows)
 
 
@@ -60,9 +67,11 @@ def norm_slices(module: str, norm: Norm) -> Iterator[WeightSlice]:
         yield vector_slice(f"{module}.bias", size, range(size), norm.bias)
 
 
-def vector_slice(name: str, size: int, part: range, target: Tensor, *, plus: float = 0.0) -> WeightSlice:
+def vector_slice(
+    name: str, size: int, part: range, target: Tensor, *, times: float = 1.0, plus: float = 0.0
+) -> WeightSlice:
     def write(_: int, slab: Tensor) -> None:
-        target.copy_(slab[0].float() + plus)
+        target.copy_(slab[0].float() * times + plus)
 
     rows = range(1 if part else 0)
     return WeightSlice(

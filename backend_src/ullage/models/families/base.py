@@ -16,7 +16,9 @@ from ullage.config.layers import Activation
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Natural = Annotated[int, Meta(ge=0, le=1024)]
 LayerCount = Annotated[int, Meta(ge=1, le=1024)]
+TapCount = Annotated[int, Meta(ge=2, le=8)]
 ExpertCount = Annotated[int, Meta(ge=1, le=1024)]
 ExpertsPerToken = Annotated[int, Meta(ge=1, le=32)]
 TokenIds = int | tuple[int, ...] | None
@@ -33,6 +35,10 @@ class Family(Struct, frozen=True, kw_only=True):
     def spec(self, max_model_len: int | None) -> DecoderSpec:
         """Raises a ValueError that names any key whose value is not implemented."""
         raise NotImplementedError
+
+    def rotary_axes(self) -> tuple[int, ...]:
+        """`DecoderSpec.rotary_axes`, for when an image encoder feeds the decoder."""
+        return ()
 
     def require(self, **implemented: object) -> None:
         for key, value in implemented.items():
@@ -51,9 +57,15 @@ def activation_of(name: ActivationName) -> Activation:
 
 
 def checked_head_size(size: int) -> int:
-    if size % 16 or not 0 < size <= 256:
-        raise ValueError(
-            f"the head size (head_dim, or hidden size / heads) is {size}, but the kernels take only "
-            "multiples of 16 up to 256"
-        )
+    return checked_size("the head size (head_dim, or hidden size / heads)", size, 512)
+
+
+def checked_size(key: str, size: int, most: int) -> int:
+    if size % 16 or not 0 < size <= most:
+        raise ValueError(f"{key} is {size}, but the kernels take only multiples of 16 up to {most}")
     return size
+
+
+def check_divides(key: str, divisor: int, other_key: str, count: int) -> None:
+    if count % divisor:
+        raise ValueError(f"{key} ({divisor}) does not divide {other_key} ({count})")

@@ -12,6 +12,7 @@ from ullage.config.layers import (
     FeedForwardSpec,
     LayerNorms,
     LayerSpec,
+    MixerSpec,
     MlpSpec,
     Rope,
 )
@@ -60,11 +61,7 @@ class Llama(Family, frozen=True, kw_only=True):
         rope, max_positions = self.rope(self.rope_values(), self.rope_theta, max_model_len)
         window_rope = self.window_rope(max_model_len) or rope
         layers = (
-            LayerSpec(
-                mixer=self.attention(index, window_rope if self.window(index) else rope),
-                feed_forward=self.feed_forward(index),
-                norms=self.norms,
-            )
+            self.layer(index, window_rope if self.window(index) else rope)
             for index in range(self.num_hidden_layers)
         )
         return DecoderSpec(
@@ -75,6 +72,14 @@ class Llama(Family, frozen=True, kw_only=True):
             norm_epsilon=self.rms_norm_eps,
             tied_head=self.tie_word_embeddings,
         )
+
+    def layer(self, index: int, rope: Rope) -> LayerSpec:
+        return LayerSpec(
+            mixer=self.mixer(index, rope), feed_forward=self.feed_forward(index), norms=self.norms
+        )
+
+    def mixer(self, index: int, rope: Rope) -> MixerSpec:
+        return self.attention(index, rope)
 
     def attention(self, index: int, rope: Rope) -> AttentionSpec:
         head_count = self.num_attention_heads
@@ -128,11 +133,14 @@ class Llama(Family, frozen=True, kw_only=True):
             )
         return ExpertsSpec(count=count, top_k=top_k, size=size, activation=activation_of(self.hidden_act))
 
-    def window_by_type(self, layer_types: tuple[LayerType, ...], index: int, window: int | None) -> int:
+    def check_layer_types(self, layer_types: tuple[str, ...]) -> None:
         if len(layer_types) != self.num_hidden_layers:
             raise ValueError(
                 f"layer_types has {len(layer_types)} entries for {self.num_hidden_layers} layers"
             )
+
+    def window_by_type(self, layer_types: tuple[LayerType, ...], index: int, window: int | None) -> int:
+        self.check_layer_types(layer_types)
         if layer_types[index] == "full_attention":
             return 0
         if not window:

@@ -8,25 +8,37 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 from msgspec.structs import fields, replace
 
-from ullage.config.checkpoint import DecoderSpec, TensorNames
+from ullage.config.checkpoint import DecoderSpec
 from ullage.models.families.base import Family
+from ullage.models.families.composites import COMPOSITES, HOMES, Composite
+from ullage.models.families.deepseek_v3 import DeepseekV3
 from ullage.models.families.gemma2 import Gemma2
 from ullage.models.families.gemma3 import Gemma3
+from ullage.models.families.gemma4 import Gemma4
 from ullage.models.families.glm4_moe import Glm4Moe
 from ullage.models.families.gpt2 import GPT2
+from ullage.models.families.gpt_oss import GptOss
 from ullage.models.families.granite import Granite
 from ullage.models.families.granitemoe import GraniteMoe
+from ullage.models.families.internlm2 import InternLm2
 from ullage.models.families.llama import Llama
 from ullage.models.families.minimax_m2 import MiniMaxM2
+from ullage.models.families.ministral3 import Ministral3
 from ullage.models.families.mistral import Mistral
 from ullage.models.families.mixtral import Mixtral
+from ullage.models.families.nemotron_h import NemotronH
 from ullage.models.families.olmo3 import Olmo3
 from ullage.models.families.opt import OPT
 from ullage.models.families.phi3 import Phi3
+from ullage.models.families.qwen import Qwen
 from ullage.models.families.qwen2 import Qwen2
 from ullage.models.families.qwen2_moe import Qwen2Moe
+from ullage.models.families.qwen2_vl import Qwen2Vl
 from ullage.models.families.qwen3 import Qwen3
+from ullage.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from ullage.models.families.qwen3_moe import Qwen3Moe
+from ullage.models.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe
+from ullage.models.families.refusals import refuse_unread_keys, unknown_type_refusal
 from ullage.models.families.smollm3 import SmolLM3
 
 # By `model_type`.
@@ -34,13 +46,28 @@ FAMILIES: Mapping[str, type[Family]] = {
     "llama": Llama,
     "mistral": Mistral,
     "mixtral": Mixtral,
+    "ministral3": Ministral3,
+    "qwen": Qwen,
     "qwen2": Qwen2,
     "qwen2_moe": Qwen2Moe,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen2_vl_text": Qwen2Vl,
+    "qwen2_5_vl_text": Qwen2Vl,
+    "qwen3_vl_text": Qwen3Vl,
+    "qwen3_vl_moe_text": Qwen3VlMoe,
+    "qwen3_next": Qwen3Next,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "deepseek_v3": DeepseekV3,
+    "kimi_k2": DeepseekV3,
+    "gpt_oss": GptOss,
+    "nemotron_h": NemotronH,
+    "internlm2": InternLm2,
     "phi3": Phi3,
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
     "glm4_moe": Glm4Moe,
     "granite": Granite,
     "granitemoe": GraniteMoe,
@@ -51,49 +78,24 @@ FAMILIES: Mapping[str, type[Family]] = {
     "opt": OPT,
 }
 
-# By `model_type`, models whose decoder is described by `text_config`: where its tensors are.
-_LLAVA_NAMES = TensorNames(
-    roots=("language_model.model.", "model.language_model."),
-    heads=("language_model.lm_head", "lm_head"),
-    unused=("*vision_tower.*", "*multi_modal_projector.*"),
-)
-_IDEFICS_NAMES = TensorNames(
-    roots=("model.text_model.",), unused=("model.vision_model.*", "model.connector.*")
-)
-COMPOSITES: Mapping[str, TensorNames] = {
-    "gemma3": _LLAVA_NAMES,
-    "idefics3": _IDEFICS_NAMES,
-    "internvl": _LLAVA_NAMES,
-    "smolvlm": _IDEFICS_NAMES,
-}
-
-# Keys outside any family that change the maths whenever they are set.
-_NEVER_IMPLEMENTED = (
-    "per_layer_config",
-    "pruned_heads",
-    "dual_chunk_attention_config",
-    "is_encoder_decoder",
-    "transformers_weights",
-)
-
 
 def describe_decoder(config: Mapping[str, Any], max_model_len: int | None) -> tuple[DecoderSpec, Family]:
     """Raises a ValueError that names the key at fault."""
-    place = COMPOSITES.get(str(config.get("model_type")))
-    described = (
-        _describe_composite(config, place, max_model_len) if place else _describe_text(config, max_model_len)
-    )
+    model_type = str(config.get("model_type"))
+    if composite := COMPOSITES.get(model_type):
+        spec, family = _describe_composite(config, composite, max_model_len)
+    else:
+        spec, family = _describe_text(config, max_model_len)
+        if home := HOMES.get(model_type):
+            spec = replace(spec, names=home.place(spec.names))
     _refuse_quantized(config)  # last, because its remedy holds only if the original would be served
-    return described
+    return spec, family
 
 
 def _describe_text(config: Mapping[str, Any], max_model_len: int | None) -> tuple[DecoderSpec, Family]:
-    for key in _NEVER_IMPLEMENTED:
-        if config.get(key):
-            raise ValueError(f"{key} is set, which is not supported")
-    if config.get("is_causal") is False:
-        raise ValueError("is_causal is false, but only causal attention is supported")
-    family = _read_fields(config, _family_of(config))
+    family_type = _family_of(config)
+    refuse_unread_keys(config, family_type.__struct_fields__)
+    family = _read_fields(config, family_type)
     return family.spec(max_model_len), family
 
 
@@ -115,21 +117,28 @@ def _read_fields(config: Mapping[str, Any], family_type: type[Family]) -> Family
 
 
 def _describe_composite(
-    config: Mapping[str, Any], place: TensorNames, max_model_len: int | None
+    config: Mapping[str, Any], composite: Composite, max_model_len: int | None
 ) -> tuple[DecoderSpec, Family]:
-    text_config = config.get("text_config")
-    if not isinstance(text_config, dict) or str(text_config.get("model_type")) not in FAMILIES:
-        raise ValueError(f"text_config must describe a model of one of the types {', '.join(FAMILIES)}")
+    text_config = config.get(composite.config_key) or (config if composite.may_be_flat else None)
+    text_type = isinstance(text_config, Mapping) and (
+        composite.text_type or str(text_config.get("model_type"))
+    )
+    if text_config is None or text_type not in FAMILIES:
+        types = composite.text_type or ", ".join(FAMILIES)
+        raise ValueError(f"{composite.config_key} must describe a model of one of the types {types}")
     # transformers builds the decoder from `model_type` alone. SmolVLM's names a class that does not exist.
-    spec, family = describe_decoder(text_config | {"architectures": None}, max_model_len)
-    names = replace(spec.names, roots=place.roots, heads=place.heads, unused=spec.names.unused + place.unused)
-    tied_head = bool(config.get("tie_word_embeddings", spec.tied_head))
-    return replace(spec, names=names, tied_head=tied_head), family
+    spec, family = _describe_text(
+        {**text_config, "model_type": text_type, "architectures": None}, max_model_len
+    )
+    _refuse_quantized(text_config)
+    outer, inner = bool(config.get("tie_word_embeddings", spec.tied_head)), spec.tied_head
+    tied_head = {"outer": outer, "inner": inner, "either": outer or inner}[composite.tied_by]
+    names = composite.place(spec.names)
+    return replace(spec, names=names, tied_head=tied_head, rotary_axes=family.rotary_axes()), family
 
 
 def _family_of(config: Mapping[str, Any]) -> type[Family]:
-    model_type = config.get("model_type")
-    family = FAMILIES.get(str(model_type))
+    family = FAMILIES.get(str(config.get("model_type")))
     architectures = msgspec.convert(config.get("architectures") or [], list[str])
     if family is not None and (not architectures or set(architectures) & set(family.architectures)):
         return family
@@ -137,10 +146,7 @@ def _family_of(config: Mapping[str, Any]) -> type[Family]:
         only = family.architectures[0]
         fault = f"architectures is {architectures}, but of that family only {only} is supported"
     else:
-        supported = ", ".join([*FAMILIES, *COMPOSITES])
-        fault = (
-            f"model_type {model_type!r} is not supported. Choose a model of one of these types: {supported}"
-        )
+        fault = unknown_type_refusal(config, [*FAMILIES, *COMPOSITES])
     if config.get("auto_map"):
         remote_code = (
             "This model brings its own code (auto_map), which is never run, whatever trust_remote_code says"

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -26,6 +26,7 @@ class RopeParameters(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     original_max_position_embeddings: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
     factor: Positive | None = None
     attention_factor: Positive | None = None
+    attn_factor: Positive | None = None  # vLLM's key, which transformers does not read
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     beta_fast: Positive | None = None
@@ -77,6 +78,11 @@ def scale_rope(plain: Rope, head_size: int, parameters: RopeParameters, lengths:
     )
 
 
+def without(values: dict[str, Any], *keys: str) -> dict[str, Any]:
+    """Rope parameters, less the keys that a family reads for itself."""
+    return {key: value for key, value in values.items() if key not in keys}
+
+
 def _blend(kept: float, factor: float) -> float:
     """The divisor of a frequency of which a share is kept, and the rest slowed by `factor`."""
     kept = min(max(kept, 0.0), 1.0)
@@ -111,6 +117,12 @@ def _yarn(plain: Rope, size: int, parameters: RopeParameters, lengths: Lengths) 
     magnitude = gain(1)
     if parameters.mscale and parameters.mscale_all_dim:
         magnitude = gain(parameters.mscale) / gain(parameters.mscale_all_dim)
+    if parameters.attn_factor not in (None, 1) and not parameters.attention_factor:
+        logger.info(
+            "The rope's attn_factor is ignored, as transformers ignores it. To apply it, as vLLM does, add "
+            '"attention_factor": %.6g beside it.',
+            magnitude * (parameters.attn_factor or 1),
+        )
     rope = replace(plain, divisors=divisors, magnitude=parameters.attention_factor or magnitude)
     # Qwen's recipe for a long context adds the scaling and leaves max_position_embeddings as it was.
     return rope, max(lengths.configured, int(lengths.pretrained * factor))

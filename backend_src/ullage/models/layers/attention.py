@@ -1,12 +1,17 @@
 """Attention over a paged cache. Ranks split the heads."""
 
+from functools import partial
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from ullage.config.layers import AttentionSpec
 from ullage.messages.state import KvState
-from ullage.models.layers.context import BuildContext, Shard, unsharded
-from ullage_kernels.operands import Attention, Batch, Norm, PagedCache
+from ullage.models.layers.context import BuildContext
+from ullage.models.layers.rope import fill_query_scales
+from ullage.models.layers.shards import Rows, Shard, stored_rows, unsharded
+from ullage_kernels.operands import Attention, Batch, Matrix, PagedCache
 
 
 class AttentionLayer:
@@ -14,34 +19,25 @@ class AttentionLayer:
         self._kernels = context.kernels
         queries = context.shard(spec.head_count, spec.head_size)
         keys = context.shard(spec.kv_head_count, spec.head_size)
-        self.state = KvState(width=keys.size, window=spec.window)
+        self.state = KvState(width=keys.size, window=spec.window) if spec.kv_layer is None else spec.kv_layer
 
+        group_count = spec.kv_head_count if spec.fused_by_kv_head else 1
+        rows: list[Rows] = stored_rows(spec.qkv_names, [queries, keys, keys], group_count)
+        self._gate_proj: Matrix | None = None
+        if spec.output_gate:
+            rows[0], gate_rows = stored_rows(spec.qkv_names[:1], [queries, queries], spec.head_count)
+            self._gate_proj = context.column_parallel("attention", [gate_rows], bias=spec.qkv_bias)
+            self._gate = context.activations("attended.gate", queries.size)
         self._qkv_proj = context.column_parallel(
-            "attention", spec.qkv_names, [queries, keys, keys], bias=spec.qkv_bias
+            "attention", rows[: len(_projections(spec))], bias=spec.qkv_bias
         )
         self._output_proj = context.row_parallel(
             "attention", spec.output_name, queries, bias=spec.output_bias
         )
-        query_norm: Norm | None = None
-        key_norm: Norm | None = None
-        if spec.qk_norm == "each_head":
-            query_norm, key_norm = (
-                context.norm(name, unsharded(spec.head_size)) for name in spec.qk_norm_names
-            )
         self._all_heads_norm = (
             _AllHeadsNorm(spec, queries, keys, context) if spec.qk_norm == "all_heads" else None
         )
-        self._attention = Attention(
-            head_count=queries.size // spec.head_size,
-            kv_head_count=keys.size // spec.head_size,
-            head_size=spec.head_size,
-            scale=spec.scale or spec.head_size**-0.5,
-            rotary=None if spec.rope is None else context.rope_table(spec.rope, spec.head_size),
-            query_norm=query_norm,
-            key_norm=key_norm,
-            window=spec.window,
-            soft_cap=spec.soft_cap,
-        )
+        self._attention = _operand(spec, context)
         context.reserve_scratch(self._attention)
         self._qkv = context.activations("qkv", self._qkv_proj.rows)
         self._attended = context.activations("attended", queries.size)
@@ -54,7 +50,47 @@ class AttentionLayer:
             self._all_heads_norm.apply(qkv)
         kernels.rotate_and_cache(qkv, self._attention, batch, cache)
         kernels.attend(qkv, self._attention, batch, cache, attended)
+        if self._gate_proj:
+            kernels.linear(x, self._gate_proj, self._gate[:token_count])
+            kernels.multiply(attended, self._gate[:token_count], "sigmoid")
         kernels.linear(attended, self._output_proj, out)
+
+
+def _projections(spec: AttentionSpec) -> Literal["qkv", "qk", "q"]:
+    if spec.kv_layer is not None:
+        return "q"
+    return "qk" if spec.values_are_keys else "qkv"
+
+
+def _operand(spec: AttentionSpec, context: BuildContext) -> Attention:
+    heads, head = context.shard(spec.head_count), unsharded(spec.head_size)
+    normed, has_keys = spec.qk_norm == "each_head", spec.kv_layer is None
+    rotary_axes = query_scales = None
+    if axes := context.spec.rotary_axes:
+        rotary_axes = context.constant(
+            "rope", "axes", (len(axes),), torch.int32, lambda table: table.copy_(torch.tensor(axes))
+        )
+    if scale := spec.query_scale:
+        shape = (context.kernels.bounds.max_context,)
+        query_scales = context.constant(
+            "rope", scale, shape, torch.float32, partial(fill_query_scales, scale=scale)
+        )
+    return Attention(
+        head_count=heads.size,
+        kv_head_count=context.shard(spec.kv_head_count).size,
+        head_size=spec.head_size,
+        scale=spec.scale or spec.head_size**-0.5,
+        projections=_projections(spec),
+        rotary=None if spec.rope is None else context.rope_table(spec.rope, spec.head_size),
+        rotary_axes=rotary_axes,
+        query_norm=context.norm(spec.qk_norm_names[0], head) if normed else None,
+        key_norm=context.norm(spec.qk_norm_names[1], head) if normed and has_keys else None,
+        value_norm=context.weightless_norm(spec.head_size) if spec.value_norm and has_keys else None,
+        query_scales=query_scales,
+        sinks=context.vector("attention", spec.sinks_name, heads) if spec.sinks else None,
+        window=spec.window,
+        soft_cap=spec.soft_cap,
+    )
 
 
 class _AllHeadsNorm:

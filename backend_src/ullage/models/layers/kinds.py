@@ -1,4 +1,4 @@
-"""What the decoder asks of a layer's two parts, and which class runs each spec.
+"""What the decoder asks of a layer's parts, and which class runs each spec.
 
 A part's constructor reserves its weights and scratch through the `BuildContext`. Its `forward` writes this
 rank's term of an update to `out`, which is never `x`; the decoder sums the terms. It calls only the kernels
@@ -10,27 +10,51 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from ullage.config.layers import AttentionSpec, ExpertsSpec, MlpSpec
-from ullage.messages.state import KvState
+from ullage.config.layers import (
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    MambaSpec,
+    MlpAndExpertsSpec,
+    MlpSpec,
+)
+from ullage.messages.state import LayerState
 from ullage.models.layers.attention import AttentionLayer
 from ullage.models.layers.context import BuildContext
+from ullage.models.layers.delta_net import DeltaNetLayer
 from ullage.models.layers.experts import ExpertsLayer
+from ullage.models.layers.latent_attention import LatentAttentionLayer
+from ullage.models.layers.mamba import MambaLayer
 from ullage.models.layers.mlp import MlpLayer
-from ullage_kernels.operands import Batch, PagedCache
+from ullage.models.layers.mlp_and_experts import MlpAndExpertsLayer
+from ullage.models.layers.per_layer_inputs import PerLayerInputGate
+from ullage_kernels.operands import Batch
 
 
 class Mixer(Protocol):
-    state: KvState
+    @property
+    def state(self) -> LayerState | int:
+        """What it keeps about a sequence, or the index of the earlier layer whose state it reads."""
 
-    def forward(self, x: Tensor, batch: Batch, cache: PagedCache, out: Tensor) -> None: ...
+    def forward(self, x: Tensor, batch: Batch, cache: Any, out: Tensor) -> None:
+        """`cache` is a `PagedCache` for a `KvState`, and a row for each slot for a `RecurrentState`."""
 
 
 class FeedForward(Protocol):
     def forward(self, x: Tensor, out: Tensor) -> None: ...
 
 
-MIXERS: Mapping[type, Callable[[Any, BuildContext], Mixer]] = {AttentionSpec: AttentionLayer}
+MIXERS: Mapping[type, Callable[[Any, BuildContext], Mixer]] = {
+    AttentionSpec: AttentionLayer,
+    LatentAttentionSpec: LatentAttentionLayer,
+    DeltaNetSpec: DeltaNetLayer,
+    MambaSpec: MambaLayer,
+}
 FEED_FORWARDS: Mapping[type, Callable[[Any, BuildContext], FeedForward]] = {
     MlpSpec: MlpLayer,
     ExpertsSpec: ExpertsLayer,
+    MlpAndExpertsSpec: MlpAndExpertsLayer,
 }
+WHOLE_UPDATES = (MlpAndExpertsLayer, PerLayerInputGate)
+"""The parts that write the whole update on every rank, and not a term of it."""

@@ -1,9 +1,11 @@
-"""The table of cosines and sines that the kernels rotate queries and keys by."""
+"""The tables, with a row for each position, that the kernels rotate and scale queries and keys by."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from ullage.config.layers import Rope
+from ullage.config.layers import QueryScale, Rope
 
 _SLAB_ROWS = 1024
 
@@ -17,3 +19,12 @@ def fill_rope_table(table: Tensor, rope: Rope) -> None:
         slab = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
         rows = table[first : first + _SLAB_ROWS]
         rows.copy_(slab[: len(rows)].float())
+
+
+def fill_query_scales(table: Tensor, scale: QueryScale) -> None:
+    counts = torch.arange(1, len(table) + 1, dtype=torch.float64)
+    if scale.kind == "log":
+        factors = (counts.log() / math.log(scale.length)).clamp(min=1)
+    else:
+        factors = 1 + scale.gain * (counts / scale.length).ceil().log()
+    table.copy_(factors.float())
