@@ -108,7 +108,7 @@ class Trial:
         gated = self._matrix((2 * _ROWS, like.columns), like.format, gated=True)
         plain = self._matrix((_ROWS, like.columns), like.format, bias=True)
         cases: list[tuple[Matrix, Activation, int]] = [(gated, "silu", 1), (gated, "silu", _TOKENS)]
-        cases += [(plain, activation, 3) for activation in get_args(Activation)]
+        cases += [(gated if name == "clamped_swiglu" else plain, name, 3) for name in get_args(Activation)]
         for matrix, activation, token_count in cases:
             out = self._blank(token_count, _ROWS)
             self.kernels.activated_linear(

@@ -33,6 +33,16 @@ def test_gated_sums_and_soft_caps_match_the_reference_and_hide_no_nan(dtype):
     cases.compare_elementwise("cuda", dtype)
 
 
+@each_dtype
+def test_multiplying_by_a_run_of_columns_or_by_one_row_matches_the_reference(dtype):
+    cases.compare_multiplication("cuda", dtype)
+
+
+@each_dtype
+def test_clamped_swiglu_matches_the_reference_and_hides_no_infinity(dtype):
+    cases.compare_clamped_swiglu("cuda", dtype)
+
+
 def test_a_soft_cap_keeps_float32s_precision_at_every_magnitude():
     cases.check_soft_cap_precision("cuda")
 

@@ -38,6 +38,16 @@ def test_gated_sums_and_soft_caps_match_the_reference_and_hide_no_nan(interpret,
     interpret(cases.compare_elementwise, "cpu", dtype)
 
 
+@each_dtype
+def test_multiplying_by_a_run_of_columns_or_by_one_row_matches_the_reference(interpret, dtype):
+    interpret(cases.compare_multiplication, "cpu", dtype)
+
+
+@each_dtype
+def test_clamped_swiglu_matches_the_reference_and_hides_no_infinity(interpret, dtype):
+    interpret(cases.compare_clamped_swiglu, "cpu", dtype)
+
+
 def test_a_soft_cap_keeps_float32s_precision_at_every_magnitude(interpret):
     interpret(cases.check_soft_cap_precision, "cpu")
 

@@ -61,8 +61,8 @@ class Int8ActivationKernels(ReferenceKernels):
 
 
 class ColumnMajorBlocks(ReferenceKernels):
-    def _pages(self, cache, attention):
-        return cache.blocks.unflatten(-1, (-1, attention.head_size, self.bounds.block_size)).transpose(-1, -2)
+    def _pages(self, cache, head_size):
+        return cache.blocks.unflatten(-1, (-1, head_size, self.bounds.block_size)).transpose(-1, -2)
 
 
 def failures(kernel_type, bounds=TINY, operands=OPERANDS):

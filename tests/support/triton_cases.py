@@ -30,6 +30,19 @@ ATTENTION_CASES = {
     "a_group_wider_than_a_tile": {"heads": (71, 1, 16), "block_size": 16, "longest": 4},
     "soft_cap": {"heads": (2, 1, 32), "block_size": 16, "soft_cap": 2.0, "longest": 20},
     "never_split": {"heads": (4, 2, 32), "block_size": 16, "max_context": 256},
+    "three_positions": {"heads": (2, 1, 64), "block_size": 16, "rotary_size": 24, "axes": True, "longest": 9},
+    "keys_as_values_in_heads_of_512": {
+        "heads": (4, 2, 512),
+        "block_size": 32,
+        "projections": "qk",
+        "head_norms": True,
+        "rotary_size": 128,
+        "longest": 9,
+        "max_context": 288,
+    },
+    "another_layers_cache": {"heads": (2, 1, 32), "block_size": 16, "projections": "q", "longest": 9},
+    "split_sinks": {"heads": (4, 2, 16), "block_size": 16, "sinks": True, "scaled": True, "longest": 9},
+    "unsplit_sinks": {"heads": (4, 2, 16), "block_size": 16, "sinks": True, "max_context": 256, "window": 9},
 }
 
 
@@ -110,6 +123,12 @@ class Side:
     def activations(self, tensor):
         return self.copy(tensor.to(self.kernels.activation_dtype))
 
+    def strided(self, tensor):
+        """A copy whose leading axes are swapped in memory, with a gap after each row."""
+        memory = self.reserve("", (*tensor.shape[-2::-1], tensor.shape[-1] + 48), tensor.dtype).fill_(GUARD)
+        self._guards.append(memory[..., -48:])
+        return memory[..., :-48].transpose(0, -2).copy_(tensor)
+
     def blank(self, *shape):
         return self.reserve("", shape, self.kernels.activation_dtype)
 
@@ -185,6 +204,34 @@ def compare_elementwise(device, dtype):
     compare(work, bounds_for(dtype), device, TOLERANCES[dtype])
 
 
+def compare_multiplication(device, dtype):
+    def work(side, draw, choices):
+        for count, width, activation in ((1, 3, "relu2"), (70, 40, "sigmoid"), (3, 2100, "silu")):
+            x, whole = side.activations(draw(count, width)), side.activations(draw(count, width + 48))
+            whole[0, 17] = torch.nan
+            side.kernels.multiply(x, whole[:, 16:-32], activation)
+            side.kernels.multiply(x, side.copy(draw(width)).expand(count, -1))
+            yield x
+
+    compare(work, bounds_for(dtype), device, TOLERANCES[dtype])
+
+
+def compare_clamped_swiglu(device, dtype):
+    """Both sides of each clamp, and every kind of number that a clamp could hide."""
+
+    def work(side, draw, choices):
+        matrix = side.kernels.matrix(side.reserve, "", (80, 16), MatrixFormat(dtype), bias=True, gated=True)
+        side.kernels.store(matrix, 0, draw(80, 16) / 8)
+        matrix.bias.copy_(8 * draw(80))
+        matrix.bias[:3] = matrix.bias[43:46] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+        out = side.blank(3, 40)
+        side.kernels.activated_linear(side.activations(draw(3, 16)), matrix, "clamped_swiglu", out)
+        assert out[:, :6].isnan().all() and out[:, 6:].isfinite().all()
+        yield out
+
+    compare(work, bounds_for(dtype), device, TOLERANCES[dtype])
+
+
 def check_soft_cap_precision(device):
     """A cap of 50 leaves most scores near 0, where an absolute tolerance would hide any error."""
     side, sizes = Side(GpuKernels, bounds_for(torch.float32), device), torch.logspace(-20, 20, 4000)
@@ -195,7 +242,7 @@ def check_soft_cap_precision(device):
 
 def compare_matrices(device, dtype, int8, seed):
     def work(side, draw, choices):
-        for activation, count in (("silu", 1), ("gelu", 17), ("gelu_tanh", 130), ("relu", 3)):
+        for activation, count in (("silu", 1), ("gelu", 17), ("gelu_tanh", 130), ("relu", 3), ("relu2", 2)):
             for gated, bias in ((True, count > 3), (False, count <= 17)):
                 rows, columns = 2 * choices.randint(1, 70), choices.randint(1, 300)
                 format = INT8 if int8 else MatrixFormat(dtype)
@@ -219,13 +266,13 @@ def compare_matrices(device, dtype, int8, seed):
     compare(work, bounds_for(dtype), device, TOLERANCES[dtype], seed)
 
 
-def batch_of(side, chunks):
+def batch_of(side, chunks, axes=False):
     """Chunks are (slot, first position, length). A token is rotated by another position than its own."""
     positions = [first + step for _, first, length in chunks for step in range(length)]
     columns = (
         [slot for slot, _, length in chunks for _ in range(length)],
         positions,
-        [position ^ 5 for position in positions],
+        [[position ^ 5, position // 3, position % 7] if axes else position ^ 5 for position in positions],
         [0, *accumulate(length for _, _, length in chunks)],
     )
     tensors = (side.copy(torch.tensor(column, dtype=torch.int32)) for column in columns)
@@ -248,6 +295,9 @@ def compare_attention(
     kv_dtype=None,
     rotary_size=None,
     head_norms=False,
+    axes=False,
+    sinks=False,
+    scaled=False,
     longest=70,
     max_context=640,
     **options,
@@ -260,9 +310,19 @@ def compare_attention(
     def work(side, draw, choices):
         angles = 3 * draw(max_context, rotary_size // 2)
         rotary = side.copy(torch.cat([angles.cos(), angles.sin()], 1)) if rotary_size else None
-        norms = {name: side.norm(1 + draw(size) / 4) for name in ("query_norm", "key_norm") if head_norms}
+        parts = {
+            f"{name}_norm": side.norm(1 + draw(size) / 4) for name in ("query", "key", "value") if head_norms
+        }
+        if axes:
+            parts["rotary_axes"] = side.copy(
+                torch.tensor(choices.choices(range(3), k=rotary_size // 2)).int()
+            )
+        if sinks:
+            parts["sinks"] = side.copy(6 + 3 * draw(head_count))
+        if scaled:
+            parts["query_scales"] = side.copy(1 + draw(max_context) / 4)
         # Sharp scores keep the outputs of long contexts well above the tolerance.
-        attention = side.attention(*heads, scale=3 * size**-0.5, rotary=rotary, **norms, **options)
+        attention = side.attention(*heads, scale=3 * size**-0.5, rotary=rotary, **parts, **options)
         block_count = 5 * max_context // block_size
         table = torch.tensor(choices.sample(range(block_count), block_count), dtype=torch.int32).view(5, -1)
         known = [
@@ -272,18 +332,20 @@ def compare_attention(
             block_size - 1,
         ]
         pages = torch.full((2, block_count, kv_head_count, block_size, size), torch.nan)
-        for slot, count in enumerate(known):
+        lengths, planes = [1, longest, choices.randint(2, longest), 2], len(attention.projections) - 1
+        # A layer that writes nothing finds its own tokens in the cache, the padding's too.
+        written = known if planes else [*(sum(pair) + 1 for pair in zip(known, lengths, strict=True)), 1]
+        for slot, count in enumerate(written):
             places = torch.arange(count)
             entries = draw(count, 2, kv_head_count, size)
             pages[:, table[slot, places // block_size], :, places % block_size] = entries
-        cache = PagedCache(side.copy(pages.flatten(2).to(bounds.kv_dtype)), side.copy(table))
+        cache = PagedCache(side.strided(pages.flatten(2).to(bounds.kv_dtype)), side.copy(table))
 
-        lengths = [1, longest, choices.randint(2, longest), 2]
         ragged = choices.sample(list(zip(range(4), known, lengths, strict=True)), 4)
         decodes = [(slot, first + length, 1) for slot, first, length in ragged] + [(4, 0, 1)] * 2
         for chunks in (ragged, decodes):
-            batch = batch_of(side, chunks)
-            qkv = draw(len(batch.slots), (head_count + 2 * kv_head_count) * size)
+            batch = batch_of(side, chunks, axes)
+            qkv = draw(len(batch.slots), (head_count + planes * kv_head_count) * size)
             qkv[-1] = qkv[-2]  # padding rows race for one cache entry
             qkv, out = side.activations(qkv), side.blank(len(qkv), head_count * size)
             side.kernels.rotate_and_cache(qkv, attention, batch, cache)

@@ -26,19 +26,30 @@ ROUTER_CASES = {
     "odd_groups": {"shape": (15, 40), "top_k": 3, "group_count": 3, "top_group_count": 2, **_SIGMOID},
     "every_group": {"shape": (12, 40), "top_k": 4, "group_count": 4, "top_group_count": 4, **_SIGMOID},
     "float32_weights": {"shape": (6, 256), "top_k": 2, "weight_dtype": torch.float32, **_SIGMOID},
+    "offset_and_scaled": {
+        "shape": (9, 512),
+        "top_k": 3,
+        "scoring": "softmax",
+        "renormalize": True,
+        "extras": True,
+    },
 }
-# The count of experts, top-k, hidden size, units, activation, and the token counts.
+# The count of experts, top-k, hidden size, units, activation, the token counts, and if gated and biased.
 EXPERT_CASES = {
     "odd_sizes": (5, 3, 75, 41, "silu", [1, 2, 47]),
     "more_than_a_tile_each": (3, 2, 272, 136, "gelu_tanh", [130]),
     "most_experts_idle": (40, 1, 32, 16, "relu", [1, 18]),
+    "clamped_with_biases": (3, 2, 40, 24, "clamped_swiglu", [1, 30], True, True),
+    "ungated": (3, 2, 24, 41, "relu2", [1, 30], False, False),
 }
 
 
-def router_of(side, values, bias=None, weight_dtype=None, **options):
+def router_of(side, values, bias=None, weight_dtype=None, offsets=None, **options):
     format = MatrixFormat(weight_dtype or side.kernels.bounds.weight_dtype)
-    matrix = side.kernels.matrix(side.reserve, "", tuple(values.shape), format)
+    matrix = side.kernels.matrix(side.reserve, "", tuple(values.shape), format, bias=offsets is not None)
     side.kernels.store(matrix, 0, values)
+    if offsets is not None:
+        matrix.bias.copy_(offsets)
     router = Router(matrix=matrix, selection_bias=side.copy(bias), **options)
     side.kernels.reserve_scratch(router)
     return router
@@ -50,11 +61,14 @@ def routed(side, router, x):
     return ids, weights
 
 
-def compare_routing(device, dtype, *, shape, counts=(1, 66), biased=False, **options):
+def compare_routing(device, dtype, *, shape, counts=(1, 66), biased=False, extras=False, **options):
     """The tolerance is float32's whatever the dtype, so logits that were rounded to 16 bits would fail."""
 
     def work(side, draw, choices):
-        router = router_of(side, draw(*shape) / 8, draw(shape[0]) / 4 - 1 if biased else None, **options)
+        parts = {"offsets": draw(shape[0]), "expert_scales": side.copy(draw(shape[0]))} if extras else {}
+        router = router_of(
+            side, draw(*shape) / 8, draw(shape[0]) / 4 - 1 if biased else None, **parts, **options
+        )
         for count in counts:
             x = draw(count, shape[1])
             if count > 3:
@@ -112,10 +126,13 @@ def check_sorting(device, token_count):
     assert side.guards_hold()
 
 
-def experts_of(side, draw, format, count, top_k, hidden_size, units, activation):
-    gate_up = side.kernels.matrix(side.reserve, "", (count, 2 * units, hidden_size), format, gated=True)
-    down = side.kernels.matrix(side.reserve, "", (count, hidden_size, units), format)
+def experts_of(side, draw, format, count, top_k, hidden_size, units, activation, gated=True, bias=False):
+    shape = (count, (1 + gated) * units, hidden_size)
+    gate_up = side.kernels.matrix(side.reserve, "", shape, format, gated=gated, bias=bias)
+    down = side.kernels.matrix(side.reserve, "", (count, hidden_size, units), format, bias=bias)
     for stack in (gate_up, down):
+        if bias:
+            stack.bias.copy_(draw(count, stack.rows))
         for expert in range(count):
             side.kernels.store(
                 stack.of_expert(expert), 0, draw(stack.rows, stack.columns) / stack.columns**0.5
@@ -131,12 +148,12 @@ def mixed(side, draw, experts, ids, x):
     return out
 
 
-def compare_experts(device, dtype, int8, count, top_k, hidden_size, units, activation, token_counts):
+def compare_experts(device, dtype, int8, count, top_k, hidden_size, units, activation, token_counts, *form):
     """Random routings, then the largest step with every token on the same experts. One token is NaN."""
 
     def work(side, draw, choices):
         format = INT8 if int8 else MatrixFormat(dtype)
-        experts = experts_of(side, draw, format, count, top_k, hidden_size, units, activation)
+        experts = experts_of(side, draw, format, count, top_k, hidden_size, units, activation, *form)
         routings = [[choices.sample(range(count), top_k) for _ in range(size)] for size in token_counts]
         for ids in [*routings, routings[-1][:1] * token_counts[-1]]:
             x = draw(len(ids), hidden_size)

@@ -27,7 +27,7 @@ _MOST_SPLITS = 64
 _LEAST_SPLIT_KEYS = tl.constexpr(128)  # a multiple of every tile's keys
 _MERGE_TILE_SIZE = 8192
 _UNLIMITED = 2**30  # positions: beyond any context, yet safe to add to one in 32 bits
-_LOG2_E = math.log2(math.e)  # scores are kept in units of log2, for `exp2`
+_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in units of log2, for `exp2`
 _SEARCH_WIDTH = tl.constexpr(256)
 
 
@@ -57,7 +57,9 @@ class PagedAttention:
         short_rows = min(max(16, launch.padded(group_size)), tiling.rows)
         tile_per_chunk = batch.longest_chunk * group_size <= short_rows
         if tile_per_chunk:
-            tiling = tiling._replace(rows=short_rows, warps=4 if short_rows <= 32 else 8)
+            tiling = tiling._replace(
+                rows=short_rows, warps=4 if short_rows <= 32 and attention.head_size <= 256 else 8
+            )
         tile_count = chunk_count + (0 if tile_per_chunk else token_count * group_size // tiling.rows)
         program_count = tile_count * attention.kv_head_count
         split_count = max(1, min(self._most_splits, _SPLIT_TILE_ROWS // (program_count * tiling.rows)))
@@ -68,6 +70,7 @@ class PagedAttention:
             (program_count, split_count),
             qkv,
             cache.blocks,
+            attention.sinks,
             out,
             self._scratch[_PARTS],
             self._scratch[_LOG_MASSES],
@@ -76,14 +79,15 @@ class PagedAttention:
             batch.chunk_starts,
             cache.block_table,
             cache.block_table.stride(0),
-            cache.blocks.stride(0),
+            *cache.blocks.stride()[:2],
             chunk_count,
             min(attention.window or _UNLIMITED, _UNLIMITED),
             0 if attention.causal else _UNLIMITED,
-            attention.scale * _LOG2_E,
-            attention.soft_cap * _LOG2_E or None,
+            attention.scale * _LOG2_E.value,
+            attention.soft_cap * _LOG2_E.value or None,
             GROUP_SIZE=group_size,
             KV_HEADS=attention.kv_head_count,
+            QKV_HEADS=qkv.shape[1] // attention.head_size,
             HEAD_SIZE=attention.head_size,
             BLOCK_SIZE=self._bounds.block_size,
             TILE_PER_CHUNK=tile_per_chunk,
@@ -120,7 +124,9 @@ def _long_tiling(bounds: Bounds, head_size: int) -> _Tiling:
     width = launch.padded(head_size)
     if torch.float32 in (bounds.weight_dtype, bounds.kv_dtype):
         size = 64 if width <= 32 else 32 if width <= 128 else 16
-        return _Tiling(rows=size, keys=size, warps=8, stages=3)
+        return _Tiling(rows=size, keys=size, warps=8, stages=3 if width <= 256 else 1)
+    if width > 256:
+        return _Tiling(rows=32, keys=16, warps=8, stages=3)
     if width > 128:
         return _Tiling(rows=64, keys=32, warps=8, stages=3)
     return _Tiling(rows=128, keys=64, warps=8, stages=5 if bounds.kv_dtype == bounds.weight_dtype else 3)
@@ -141,6 +147,7 @@ def _long_tiling(bounds: Bounds, head_size: int) -> _Tiling:
 def _attend(
     qkv: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
     log_masses: tl.tensor,
@@ -150,6 +157,7 @@ def _attend(
     block_table: tl.tensor,
     table_stride: tl.int32,
     values_offset: tl.int64,
+    block_stride: tl.int64,
     chunk_count: tl.int32,
     window: tl.int32,
     lookahead: tl.int32,
@@ -157,6 +165,7 @@ def _attend(
     log2_cap: tl.tensor,
     GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    QKV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE_PER_CHUNK: tl.constexpr,
@@ -203,19 +212,23 @@ def _attend(
 
     columns = tl.arange(0, TILE_WIDTH)[None, :]
     inside = is_row[:, None] & (columns < HEAD_SIZE)
-    query_rows = tokens * ((GROUP_SIZE + 2) * KV_HEADS) + heads
+    query_rows = tokens * QKV_HEADS + heads
     queries = tl.load(qkv + query_rows[:, None] * HEAD_SIZE + columns, inside, 0.0)
     table_row = block_table + tl.load(slots + first_token).to(tl.int64) * table_stride
     lowest, highest = (asking - window + 1)[:, None], tl.minimum(asking + lookahead, end - 1)[:, None]
 
     peak = tl.full((TILE_ROWS,), -1e30, tl.float32)  # finite, for rows that see nothing in their first keys
     mass = tl.full((TILE_ROWS,), 0.0, tl.float32)
+    if sinks is not None:  # they are counted once, in the first split, which always has keys
+        sink = tl.load(sinks + heads, split == 0, float("-inf")) * _LOG2_E
+        peak = tl.maximum(peak, sink)
+        mass = tl.exp2(sink - peak)
     sums = tl.full((TILE_ROWS, TILE_WIDTH), 0.0, tl.float32)
     for first_key in range(split_begin, tl.minimum(split_begin + span, end), TILE_KEYS):
         context = first_key + tl.arange(0, TILE_KEYS)
         blocks = tl.load(table_row + context // BLOCK_SIZE, context < end, 0).to(tl.int64)
-        entries = (blocks * KV_HEADS + kv_head) * BLOCK_SIZE + context % BLOCK_SIZE
-        sources = cache + entries[:, None] * HEAD_SIZE + columns
+        entries = blocks * block_stride + (kv_head * BLOCK_SIZE + context % BLOCK_SIZE) * HEAD_SIZE
+        sources = cache + entries[:, None] + columns
         # A zero weight would not cancel a stale NaN, so keys and values that no query sees are not read.
         wanted = ((context >= begin) & (context < end))[:, None] & (columns < HEAD_SIZE)
         keys = tl.load(sources, wanted, 0.0).to(queries.dtype)

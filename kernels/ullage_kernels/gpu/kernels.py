@@ -62,6 +62,9 @@ class GpuKernels(Kernels):
     def rescale(self, x: Tensor, scale: float, soft_cap: float = 0.0) -> None:
         elementwise.rescale(x, scale, soft_cap)
 
+    def multiply(self, x: Tensor, factors: Tensor, activation: Activation | None = None) -> None:
+        activations.multiply(x, factors, activation)
+
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         norms.normalize(x, None, norm, out)
 

@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ullage_kernels.gpu import launch
-from ullage_kernels.gpu.activations import activated
+from ullage_kernels.gpu.activations import activated, gated
 from ullage_kernels.gpu.elementwise import tile_indices
 from ullage_kernels.gpu.experts import sorting
 from ullage_kernels.gpu.matrices import Tiling, product_tile, tiling_for
-from ullage_kernels.operands import Experts, Matrix
+from ullage_kernels.operands import Activation, Experts, Matrix
 from ullage_kernels.scratch import Scratch
 
 _UNITS = "expert scratch.units"
@@ -39,20 +39,21 @@ def mix_experts(
     assert ids.numel() * experts.down.rows <= len(outputs)
     tiling = tiling_for(x.dtype, experts.down, few_tokens=ids.numel() <= _FEW_ASSIGNMENTS * experts.count)
     tiles = sorting.sort_by_expert(scratch, ids, experts.count, tiling.tokens)
-    _multiply(x, experts.gate_up, experts, tiles, tiling, len(x), units)
-    _multiply(units, experts.down, experts, tiles, tiling, len(x), outputs)
+    _multiply(x, experts.gate_up, experts.activation, tiles, tiling, ids, units)
+    _multiply(units, experts.down, None, tiles, tiling, ids, outputs)
     launch.run_over_rows(_weighted_sum, out.shape, outputs, weights, out, TOP_K=experts.top_k)
 
 
 def _multiply(
     x: Tensor,
     stack: Matrix,
-    experts: Experts,
+    activation: Activation | None,
     tiles: sorting.ExpertTiles,
     tiling: Tiling,
-    token_count: int,
+    ids: Tensor,
     out: Tensor,
 ) -> None:
+    token_count, top_k = ids.shape
     neighbours = min(_NEIGHBOUR_TILES, tiles.tile_count)
     launch.run(
         _grouped_product,
@@ -64,6 +65,7 @@ def _multiply(
         x,
         stack.values,
         stack.scales,
+        stack.bias,
         tiles.experts,
         tiles.assignments,
         out,
@@ -73,8 +75,9 @@ def _multiply(
         COLUMNS=stack.columns,
         GROUPS=0 if stack.scales is None else stack.scales.shape[2],
         EXPERT_STRIDE=stack.values.stride(0),
-        ACTIVATION=experts.activation if stack.gated else None,
-        TOP_K=experts.top_k,
+        ACTIVATION=activation,
+        GATED=stack.gated,
+        TOP_K=top_k,
         **tiling.constants(),
     )
 
@@ -84,6 +87,7 @@ def _grouped_product(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     tile_experts: tl.tensor,
     tile_assignments: tl.tensor,
     out: tl.tensor,
@@ -94,6 +98,7 @@ def _grouped_product(
     GROUPS: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     TOP_K: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -101,8 +106,8 @@ def _grouped_product(
 ) -> None:
     """One tile of assignments times one tile of their expert's rows. `out` has a row for each assignment.
 
-    With an activation the stack is gated, `x` has a row for each token, and `out` is half as wide: the tile
-    then takes gate rows and up rows in turn. Without one, `x` has a row for each assignment.
+    With an activation `x` has a row for each token, and without one for each assignment. If the stack is
+    gated, the tile takes gate rows and up rows in turn, and `out` is half as wide.
     """
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     expert = tl.load(tile_experts + tile, tile < tile_count, -1).to(tl.int64)
@@ -116,16 +121,22 @@ def _grouped_product(
     rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     is_row, sources = rows < ROWS, assignments
     if ACTIVATION is not None:
-        rows, sources = rows // 2 + rows % 2 * (ROWS // 2), assignments // TOP_K
+        sources = assignments // TOP_K
+    if GATED:
+        rows = rows // 2 + rows % 2 * (ROWS // 2)
     row_values = values + expert * EXPERT_STRIDE + rows.to(tl.int64) * COLUMNS
     row_scales = None if scales is None else scales + (expert * ROWS + rows) * GROUPS
     sums = product_tile(
         x + sources * COLUMNS, is_assigned, row_values, row_scales, is_row, COLUMNS, TILE_COLUMNS
     )
 
-    if ACTIVATION is not None:
+    if bias is not None:
+        sums += tl.load(bias + expert * ROWS + rows, is_row, 0.0)[None, :]
+    if GATED:
         gate, up = tl.split(tl.reshape(sums, (TILE_TOKENS, TILE_ROWS // 2, 2)))
-        sums = activated(gate, ACTIVATION) * up
+        sums = gated(gate, up, ACTIVATION)
+    elif ACTIVATION is not None:
+        sums = activated(sums, ACTIVATION)
     TILE_WIDTH: tl.constexpr = sums.shape[1]
     WIDTH: tl.constexpr = ROWS * TILE_WIDTH // TILE_ROWS
     columns = tl.program_id(1) * TILE_WIDTH + tl.arange(0, TILE_WIDTH)[None, :]

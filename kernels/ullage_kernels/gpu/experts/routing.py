@@ -57,7 +57,9 @@ def route(scratch: Scratch, x: Tensor, router: Router, ids: Tensor, weights: Ten
         _select_experts,
         (launch.tile_count(token_count, tile_tokens),),
         scratch[_LOGITS],
+        matrix.bias,
         router.selection_bias,
+        router.expert_scales,
         ids,
         weights,
         token_count,
@@ -105,7 +107,9 @@ def _router_logits(
 @triton.jit(do_not_specialize=["ids", "weights", "token_count"])
 def _select_experts(
     logits: tl.tensor,
+    bias: tl.tensor,
     selection_bias: tl.tensor,
+    expert_scales: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     token_count: tl.int32,
@@ -133,6 +137,8 @@ def _select_experts(
     sums = tl.load(logits + tokens * SPLITS * EXPERTS + experts, available, 0.0)
     for split in tl.static_range(1, SPLITS):
         sums += tl.load(logits + (tokens * SPLITS + split) * EXPERTS + experts, available, 0.0)
+    if bias is not None:
+        sums += tl.load(bias + experts, is_expert, 0.0)
     finite = tl.min((tl.abs(sums) < float("inf")).to(tl.int32), 1)[:, None] == 1
     sums = tl.where(is_expert, tl.where(finite, sums, 0.0), float("-inf"))
     if SCORING == "softmax":
@@ -160,6 +166,8 @@ def _select_experts(
     if RENORMALIZE:
         shares /= tl.sum(shares, 1)[:, None] + 1e-20
     inside = (tokens < token_count) & (places < TOP_K)
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + chosen, inside, 0.0)
     tl.store(ids + tokens * TOP_K + places, chosen, inside)
     tl.store(weights + tokens * TOP_K + places, tl.where(finite, shares * scale, float("nan")), inside)
 
