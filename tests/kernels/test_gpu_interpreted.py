@@ -8,9 +8,11 @@ import triton.language as tl
 
 from tests.support import triton_cases as cases
 from tests.support import triton_expert_cases as expert_cases
+from tests.support import triton_latent_cases as latent_cases
+from tests.support import triton_recurrence_cases as recurrence_cases
 from tests.support.triton_interpreter import interpreter_process
 from tests.support.triton_sampler_cases import compare_sampler, edge_rows, narrow_rows, random_rows
-from ullage_kernels.gpu import attention
+from ullage_kernels.gpu import chunk_tiles
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.self_check import check_kernels
 
@@ -111,7 +113,7 @@ def test_attention_works_in_float32_and_over_a_cache_of_another_dtype(interpret,
 
 
 def compare_with_a_narrow_search():
-    with mock.patch.object(attention, "_SEARCH_WIDTH", tl.constexpr(8)):
+    with mock.patch.object(chunk_tiles, "_SEARCH_WIDTH", tl.constexpr(8)):
         cases.compare_many_chunks("cpu", torch.float32, 19)
 
 
@@ -125,6 +127,39 @@ def test_blocks_past_element_2_to_the_31_are_written_and_read(interpret):
 
 def test_a_nan_in_a_sequences_cache_reaches_its_output_alone(interpret):
     interpret(cases.compare_poisoned_values, "cpu", torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("odd_sizes", torch.float32), ("int8", torch.float16), ("widest", torch.float16)],
+    ids=str,
+)
+def test_absorbed_latent_attention_matches_the_expanded_reference_over_a_pool_of_nan(interpret, name, dtype):
+    interpret(latent_cases.compare_latent_attention, "cpu", dtype, **latent_cases.LATENT_CASES[name])
+
+
+@pytest.mark.parametrize("name", recurrence_cases.RECURRENCE_CASES)
+def test_prompts_and_decodes_recur_as_the_reference_and_leave_its_states(interpret, name):
+    interpret(
+        recurrence_cases.compare_recurrence, "cpu", torch.float32, **recurrence_cases.RECURRENCE_CASES[name]
+    )
+
+
+@pytest.mark.parametrize("name", ["delta", "mamba2"])
+def test_recurrences_work_in_float16(interpret, name):
+    interpret(
+        recurrence_cases.compare_recurrence, "cpu", torch.float16, **recurrence_cases.RECURRENCE_CASES[name]
+    )
+
+
+@pytest.mark.parametrize("rule", ["delta", "mamba2"])
+def test_a_nan_reaches_the_output_and_state_of_its_own_sequence_alone(interpret, rule):
+    interpret(recurrence_cases.check_poisoned_sequences, "cpu", torch.float32, rule)
+
+
+def test_states_and_latents_past_element_2_to_the_31_are_written_and_read(interpret):
+    interpret(recurrence_cases.compare_far_states, "cpu", torch.float32)
+    interpret(latent_cases.compare_far_latents, "cpu", torch.float16)
 
 
 @pytest.mark.parametrize(("vocab_size", "count"), [(259, 30), (5000, 12), (50257, 2)])

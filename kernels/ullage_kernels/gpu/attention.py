@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ullage_kernels.gpu import launch
+from ullage_kernels.gpu import chunk_tiles, launch
+from ullage_kernels.gpu.chunk_tiles import locate
 from ullage_kernels.gpu.elementwise import soft_capped
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Attention, Batch, PagedCache
@@ -28,7 +29,6 @@ _LEAST_SPLIT_KEYS = tl.constexpr(128)  # a multiple of every tile's keys
 _MERGE_TILE_SIZE = 8192
 _UNLIMITED = 2**30  # positions: beyond any context, yet safe to add to one in 32 bits
 _LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in units of log2, for `exp2`
-_SEARCH_WIDTH = tl.constexpr(256)
 
 
 class _Tiling(NamedTuple):
@@ -50,7 +50,20 @@ class PagedAttention:
         self._scratch.require(_PARTS, part_count * attention.head_size, torch.float32)
         self._scratch.require(_LOG_MASSES, part_count, torch.float32)
 
-    def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: PagedCache, out: Tensor) -> None:
+    def attend(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        batch: Batch,
+        cache: PagedCache,
+        out: Tensor,
+        rotated: Tensor | None = None,
+    ) -> None:
+        """`out` may be `qkv` if that holds only queries.
+
+        With `rotated`, `[tokens, heads, size]`, the cache holds latents. Each is both key and value, and is
+        followed by a part of the key that meets `rotated`.
+        """
         token_count, chunk_count = qkv.shape[0], batch.chunk_starts.shape[0] - 1
         group_size = attention.head_count // attention.kv_head_count
         tiling = _long_tiling(self._bounds, attention.head_size)
@@ -60,15 +73,17 @@ class PagedAttention:
             tiling = tiling._replace(
                 rows=short_rows, warps=4 if short_rows <= 32 and attention.head_size <= 256 else 8
             )
-        tile_count = chunk_count + (0 if tile_per_chunk else token_count * group_size // tiling.rows)
+        tile_count = chunk_count if tile_per_chunk else chunk_tiles.tile_count(batch, group_size, tiling.rows)
         program_count = tile_count * attention.kv_head_count
         split_count = max(1, min(self._most_splits, _SPLIT_TILE_ROWS // (program_count * tiling.rows)))
         row_count = token_count * attention.head_count
         assert split_count == 1 or row_count * split_count <= len(self._scratch[_LOG_MASSES])
+        rotated_size = 0 if rotated is None else rotated.shape[2]
         launch.run(
             _attend,
             (program_count, split_count),
             qkv,
+            rotated,
             cache.blocks,
             attention.sinks,
             out,
@@ -79,7 +94,8 @@ class PagedAttention:
             batch.chunk_starts,
             cache.block_table,
             cache.block_table.stride(0),
-            *cache.blocks.stride()[:2],
+            cache.blocks.stride(0) if rotated is None else 0,
+            cache.blocks.stride(1),
             chunk_count,
             min(attention.window or _UNLIMITED, _UNLIMITED),
             0 if attention.causal else _UNLIMITED,
@@ -89,11 +105,14 @@ class PagedAttention:
             KV_HEADS=attention.kv_head_count,
             QKV_HEADS=qkv.shape[1] // attention.head_size,
             HEAD_SIZE=attention.head_size,
+            ROTATED_SIZE=rotated_size,
+            ROTATED_STRIDE=0 if rotated is None else rotated.stride(1),
             BLOCK_SIZE=self._bounds.block_size,
             TILE_PER_CHUNK=tile_per_chunk,
             TILE_ROWS=tiling.rows,
             TILE_KEYS=tiling.keys,
             TILE_WIDTH=launch.padded(attention.head_size),
+            TILE_ROTATED=launch.padded(rotated_size) if rotated_size else 0,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -146,6 +165,7 @@ def _long_tiling(bounds: Bounds, head_size: int) -> _Tiling:
 )
 def _attend(
     qkv: tl.tensor,
+    rotated: tl.tensor,
     cache: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
@@ -167,11 +187,14 @@ def _attend(
     KV_HEADS: tl.constexpr,
     QKV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    ROTATED_SIZE: tl.constexpr,
+    ROTATED_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE_PER_CHUNK: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
+    TILE_ROTATED: tl.constexpr,
 ) -> None:
     """One tile of queries against one split of its keys, by online softmax in position order.
 
@@ -181,13 +204,14 @@ def _attend(
     """
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, split_count = tl.program_id(1), tl.num_programs(1)
-    chunk = tile if TILE_PER_CHUNK else _chunk_of(tile, chunk_starts, chunk_count, GROUP_SIZE, TILE_ROWS)
+    if TILE_PER_CHUNK:
+        chunk, tiles_after = tile, 0
+    else:
+        chunk, tiles_after = locate(tile, chunk_starts, chunk_count, GROUP_SIZE, TILE_ROWS)
     first_token = tl.load(chunk_starts + chunk)
     length = tl.load(chunk_starts + chunk + 1) - first_token
     # A chunk's last tile has the most keys, so it is started first.
-    tiles_before = (length * GROUP_SIZE + TILE_ROWS - 1) // TILE_ROWS - 1
-    if not TILE_PER_CHUNK:
-        tiles_before -= tile - (first_token * GROUP_SIZE // TILE_ROWS + chunk)
+    tiles_before = (length * GROUP_SIZE + TILE_ROWS - 1) // TILE_ROWS - 1 - tiles_after
     if tiles_before < 0:
         return
 
@@ -214,6 +238,11 @@ def _attend(
     inside = is_row[:, None] & (columns < HEAD_SIZE)
     query_rows = tokens * QKV_HEADS + heads
     queries = tl.load(qkv + query_rows[:, None] * HEAD_SIZE + columns, inside, 0.0)
+    if rotated is not None:
+        rotated_columns = tl.arange(0, TILE_ROTATED)[None, :]
+        is_rotated = rotated_columns < ROTATED_SIZE
+        rotated_places = rotated + out_rows[:, None] * ROTATED_STRIDE + rotated_columns
+        rotated_queries = tl.load(rotated_places, is_row[:, None] & is_rotated, 0.0)
     table_row = block_table + tl.load(slots + first_token).to(tl.int64) * table_stride
     lowest, highest = (asking - window + 1)[:, None], tl.minimum(asking + lookahead, end - 1)[:, None]
 
@@ -227,14 +256,23 @@ def _attend(
     for first_key in range(split_begin, tl.minimum(split_begin + span, end), TILE_KEYS):
         context = first_key + tl.arange(0, TILE_KEYS)
         blocks = tl.load(table_row + context // BLOCK_SIZE, context < end, 0).to(tl.int64)
-        entries = blocks * block_stride + (kv_head * BLOCK_SIZE + context % BLOCK_SIZE) * HEAD_SIZE
-        sources = cache + entries[:, None] + columns
+        places = (kv_head * BLOCK_SIZE + context % BLOCK_SIZE) * (HEAD_SIZE + ROTATED_SIZE)
+        entries = cache + (blocks * block_stride + places)[:, None]
         # A zero weight would not cancel a stale NaN, so keys and values that no query sees are not read.
-        wanted = ((context >= begin) & (context < end))[:, None] & (columns < HEAD_SIZE)
-        keys = tl.load(sources, wanted, 0.0).to(queries.dtype)
-        values = tl.load(sources + values_offset, wanted, 0.0).to(queries.dtype)
+        is_seen = ((context >= begin) & (context < end))[:, None]
+        wanted = is_seen & (columns < HEAD_SIZE)
+        keys = tl.load(entries + columns, wanted, 0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if rotated is None:
+            values = tl.load(entries + values_offset + columns, wanted, 0.0).to(queries.dtype)
+        else:
+            values = keys
+            tails = tl.load(entries + HEAD_SIZE + rotated_columns, is_seen & is_rotated, 0.0).to(
+                queries.dtype
+            )
+            scores = tl.dot(rotated_queries, tl.trans(tails), scores, input_precision="ieee")
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * log2_scale
+        scores *= log2_scale
         if log2_cap is not None:
             scores = soft_capped(scores, log2_cap)
         scores = tl.where((context[None, :] >= lowest) & (context[None, :] <= highest), scores, float("-inf"))
@@ -250,25 +288,6 @@ def _attend(
     else:
         tl.store(parts + part_rows[:, None] * HEAD_SIZE + columns, sums, inside)
         tl.store(log_masses + part_rows, peak + tl.log2(divisor), is_row)
-
-
-@triton.jit
-def _chunk_of(
-    tile: tl.tensor,
-    chunk_starts: tl.tensor,
-    chunk_count: tl.tensor,
-    GROUP_SIZE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-) -> tl.tensor:
-    """Chunk c owns the tiles from c + its first row // TILE_ROWS: enough, and at most one too many."""
-    chunk = tl.full((), -1, tl.int32)
-    for first in range(0, chunk_count, _SEARCH_WIDTH):
-        chunks = first + tl.arange(0, _SEARCH_WIDTH)
-        first_tiles = (
-            tl.load(chunk_starts + chunks, chunks < chunk_count, 0) * GROUP_SIZE // TILE_ROWS + chunks
-        )
-        chunk += tl.sum(((chunks < chunk_count) & (first_tiles <= tile)).to(tl.int32))
-    return chunk
 
 
 @triton.jit(do_not_specialize=["row_count", "split_count"])

@@ -7,9 +7,23 @@ from ullage_kernels.formats import MatrixFormat
 from ullage_kernels.gpu import activations, elementwise, matrices, norms, rotary
 from ullage_kernels.gpu.attention import PagedAttention
 from ullage_kernels.gpu.experts import mixing, routing
+from ullage_kernels.gpu.latent import AbsorbedAttention
+from ullage_kernels.gpu.recurrence import passes as recurrent
 from ullage_kernels.gpu.sampler.passes import Sampler
 from ullage_kernels.interface import Bounds, Kernels
-from ullage_kernels.operands import Activation, Attention, Batch, Experts, Matrix, Norm, PagedCache, Router
+from ullage_kernels.operands import (
+    Activation,
+    Attention,
+    Batch,
+    Experts,
+    LatentAttention,
+    Matrix,
+    Norm,
+    PagedCache,
+    Recurrence,
+    Router,
+    ScratchOperand,
+)
 from ullage_kernels.sampling_tables import SampleResults, SamplerTables
 from ullage_kernels.scratch import Reserve
 
@@ -26,6 +40,7 @@ class GpuKernels(Kernels):
         super().__init__(bounds, scratch)
         self.activation_dtype = bounds.weight_dtype
         self._attention = PagedAttention(bounds, self._scratch)
+        self._latent_attention = AbsorbedAttention(bounds, self._scratch, self._attention)
         self._sampler = Sampler(bounds, scratch) if bounds.sampler_rows else None
         # By default torch lets cuBLAS add its partial sums in 16 bits, and it has no switch for one call.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -45,9 +60,13 @@ class GpuKernels(Kernels):
             self._scratch.require(_GATE_UP, self.bounds.max_tokens * shape[0], self.activation_dtype)
         return super().matrix(reserve, name, shape, format, bias=bias, gated=gated)
 
-    def reserve_scratch(self, operand: Attention | Router | Experts) -> None:
+    def reserve_scratch(self, operand: ScratchOperand) -> None:
         if isinstance(operand, Attention):
             self._attention.reserve_scratch(operand)
+        elif isinstance(operand, LatentAttention):
+            self._latent_attention.reserve_scratch(operand)
+        elif isinstance(operand, Recurrence):
+            recurrent.reserve_scratch(self._scratch, operand, self.bounds.max_tokens, self.activation_dtype)
         elif isinstance(operand, Router):
             routing.reserve_scratch(self._scratch, operand, self.bounds.max_tokens)
         else:
@@ -100,6 +119,28 @@ class GpuKernels(Kernels):
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: PagedCache, out: Tensor) -> None:
         self._attention.attend(qkv, attention, batch, cache, out)
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        attention: LatentAttention,
+        batch: Batch,
+        cache: PagedCache,
+        out: Tensor,
+    ) -> None:
+        self._latent_attention.attend(queries, latents, attention, batch, cache, out)
+
+    def recur(
+        self,
+        channels: Tensor,
+        logits: Tensor,
+        recurrence: Recurrence,
+        batch: Batch,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        recurrent.recur(self._scratch, channels, logits, recurrence, batch, states, out)
 
     def sample(self, logits: Tensor, rows: Tensor, tables: SamplerTables, out: SampleResults) -> None:
         assert self._sampler is not None

@@ -67,6 +67,35 @@ def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> None:
     )
 
 
+def multiply_by_head(x: Tensor, stack: Matrix, out: Tensor) -> None:
+    """out[:, h] = x[:, h] @ W[h].T. Both are `[tokens, heads, size]`, and `x` may be part of each head."""
+    token_count, head_count, _ = x.shape
+    tiling = tiling_for(x.dtype, stack, few_tokens=token_count <= FEW_TOKENS)
+    tiling = tiling._replace(
+        rows=min(tiling.rows, launch.padded(stack.rows)),
+        columns=min(tiling.columns, max(GROUP_SIZE, launch.padded(stack.columns))),
+    )
+    launch.run(
+        _multiply_by_head,
+        (
+            launch.tile_count(token_count, tiling.tokens),
+            launch.tile_count(stack.rows, tiling.rows),
+            head_count,
+        ),
+        x,
+        stack.values,
+        stack.scales,
+        out,
+        token_count,
+        HEADS=head_count,
+        HEAD_STRIDE=x.stride(1),
+        ROWS=stack.rows,
+        COLUMNS=stack.columns,
+        GROUPS=group_count(stack.columns),
+        **tiling.constants(),
+    )
+
+
 def embed(table: Matrix, ids: Tensor, first_id: int, scale: float, out: Tensor) -> None:
     arguments = (ids, table.values, table.scales, out, first_id, table.rows, float(scale))
     launch.run_over_rows(_embed, out.shape, *arguments, GROUPS=group_count(table.columns))
@@ -133,6 +162,32 @@ def _multiply_int8(
     row_values, row_scales = values + rows * COLUMNS, scales + rows * GROUPS
     sums = product_tile(x + tokens * COLUMNS, is_token, row_values, row_scales, is_row, COLUMNS, TILE_COLUMNS)
     tl.store(out + tokens[:, None] * row_count + rows[None, :], sums, is_token[:, None] & is_row[None, :])
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _multiply_by_head(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    token_count: tl.int32,
+    HEADS: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
+    rows, head = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(2)
+    is_token, is_row = tokens < token_count, rows < ROWS
+    heads, stack_rows = tokens * HEADS + head, head * ROWS + rows
+    row_scales = None if scales is None else scales + stack_rows * GROUPS
+    inputs, row_values = x + heads * HEAD_STRIDE, values + stack_rows * COLUMNS
+    sums = product_tile(inputs, is_token, row_values, row_scales, is_row, COLUMNS, TILE_COLUMNS)
+    tl.store(out + heads[:, None] * ROWS + rows[None, :], sums, is_token[:, None] & is_row[None, :])
 
 
 @triton.jit(do_not_specialize=["ids", "token_count", "first_id", "row_count"])

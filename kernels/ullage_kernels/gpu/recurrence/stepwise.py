@@ -1,0 +1,109 @@
+"""The recurrence a token at a time, for decodes and other short chunks: one read and one write of a state."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ullage_kernels.gpu import launch
+from ullage_kernels.gpu.recurrence.rules import (
+    MOST_STEPWISE_TOKENS,
+    gates,
+    head_constants,
+    head_matrices,
+    normalized,
+)
+from ullage_kernels.operands import Batch, Recurrence
+
+_TILE_SIZE = 4096
+
+
+def recur(
+    convolved: Tensor, logits: Tensor, recurrence: Recurrence, batch: Batch, states: Tensor, out: Tensor
+) -> None:
+    tile_key = launch.padded(recurrence.key_size)
+    tile_value = min(launch.padded(recurrence.value_size), _TILE_SIZE // tile_key)
+    tile_heads = min(launch.padded(recurrence.head_count), _TILE_SIZE // (tile_key * tile_value))
+    launch.run(
+        _recur_stepwise,
+        (
+            len(batch.chunk_starts) - 1,
+            launch.tile_count(recurrence.head_count, tile_heads),
+            launch.tile_count(recurrence.value_size, tile_value),
+        ),
+        convolved,
+        logits,
+        recurrence.log_decay,
+        recurrence.step_bias,
+        recurrence.skip,
+        head_matrices(recurrence, states),
+        out,
+        batch.slots,
+        batch.positions,
+        batch.chunk_starts,
+        states.stride(0),
+        VALUE_SIZE=recurrence.value_size,
+        TILE_HEADS=tile_heads,
+        TILE_VALUE=tile_value,
+        num_warps=4,
+        **head_constants(recurrence, logits),
+    )
+
+
+@triton.jit(do_not_specialize=["logits", "slots", "positions", "chunk_starts"])
+def _recur_stepwise(
+    convolved: tl.tensor,
+    logits: tl.tensor,
+    log_decay: tl.tensor,
+    step_bias: tl.tensor,
+    skip: tl.tensor,
+    matrices: tl.tensor,
+    out: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    chunk_starts: tl.tensor,
+    state_stride: tl.int64,
+    IS_DELTA: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    LOGIT_STRIDE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_KEY: tl.constexpr,
+    TILE_VALUE: tl.constexpr,
+) -> None:
+    """A tile is `[heads, key, value]` of one chunk's state, in float32. Its columns depend on no others."""
+    first, end = tl.load(chunk_starts + tl.program_id(0)), tl.load(chunk_starts + tl.program_id(0) + 1)
+    if end - first > MOST_STEPWISE_TOKENS:
+        return
+    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None, None]
+    rows = tl.arange(0, TILE_KEY)[None, :, None]
+    columns = tl.program_id(2) * TILE_VALUE + tl.arange(0, TILE_VALUE)[None, None, :]
+    is_head = heads < HEADS
+    is_key, is_value = is_head & (rows < KEY_SIZE), is_head & (columns < VALUE_SIZE)
+    key_offsets, value_offsets = heads // (HEADS // KEY_HEADS) * KEY_SIZE + rows, heads * VALUE_SIZE + columns
+
+    places = matrices + tl.load(slots + first).to(tl.int64) * state_stride
+    places += (heads * KEY_SIZE + rows) * VALUE_SIZE + columns
+    state = tl.load(places, is_key & is_value & (tl.load(positions + first) > 0), 0.0)
+    rates, biases = tl.load(log_decay + heads, is_head, 0.0), tl.load(step_bias + heads, is_head, 0.0)
+    for step in range(end - first):
+        token = first.to(tl.int64) + step
+        channels = convolved + token * CHANNELS
+        query = tl.load(channels + key_offsets, is_key, 0.0).to(tl.float32)
+        key = tl.load(channels + KEY_HEADS * KEY_SIZE + key_offsets, is_key, 0.0).to(tl.float32)
+        value = tl.load(channels + 2 * KEY_HEADS * KEY_SIZE + value_offsets, is_value, 0.0).to(tl.float32)
+        log, strength = gates(logits + token * LOGIT_STRIDE + heads, is_head, rates, biases, IS_DELTA, HEADS)
+
+        state *= tl.exp(log)
+        written = value
+        if IS_DELTA:
+            query, key = normalized(query, key, KEY_SIZE)
+            written -= tl.sum(state * key, 1, keep_dims=True)
+        state += key * (strength * written)
+        output = tl.sum(state * query, 1, keep_dims=True)
+        if skip is not None:
+            output += value * tl.load(skip + heads, is_head, 0.0)
+        tl.store(out + token * (HEADS * VALUE_SIZE) + value_offsets, output, is_value)
+    tl.store(places, state, is_key & is_value)
