@@ -6,7 +6,7 @@ from dataclasses import replace as replace_field
 import pytest
 from msgspec.structs import replace
 
-from tests.memory.test_sizing import sizing
+from tests.memory.test_sizing import hybrid, sizing
 from ullage.config.limits import GIB, MIB
 from ullage.memory import host
 from ullage.memory.device import ShortOfMemoryError
@@ -95,3 +95,10 @@ def test_a_refusal_names_who_holds_the_memory_and_not_a_smaller_model():
     assert "smaller model" in explained(refusal.value, [])
     message = explained(refusal.value, [Neighbour("big", False, 2, Holding(3 * GIB, ()))])
     assert "`big` holds 3.00 GiB" in message and "smaller model" not in message
+
+
+def test_recurrent_states_are_sized_for_each_copys_part_of_the_room():
+    budget_bytes = (COMMON_MIB + 2 * (OWN_MIB + 20 + 3000)) * MIB
+    division = divide(budget_bytes, [Claim("m", hybrid(), True, budget_bytes, 2)])
+    share = division.portions[0].share
+    assert (share.sequence_count, share.pool_bytes, division.total_bytes) == (50, 2000 * MIB, budget_bytes)

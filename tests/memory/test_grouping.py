@@ -1,13 +1,17 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from ullage.cli.main import main
 from ullage.config.limits import MIB, Limits
 from ullage.memory.grouping import group_layers
-from ullage.messages.state import FullGroup, KvState, WindowGroup
+from ullage.memory.pool import PoolShape
+from ullage.messages.errors import LoadError
+from ullage.messages.state import FullGroup, KvState, RecurrentState, WindowGroup
 
 LIMITS = Limits(
     max_model_len=4096,
@@ -57,6 +61,47 @@ def test_every_part_of_a_page_holds_one_layer_of_its_own_group(layer_count, wind
 def test_a_window_that_covers_the_context_is_full_attention():
     grouping = group_layers(gemma_states(62), replace(LIMITS, max_model_len=1024))
     assert (grouping.layout.groups, grouping.page_width) == ((FullGroup(1),), 62 * 16)
+
+
+def windowed_and_full(windowed_count, windowed_width, full_count, full_width):
+    windowed, full = KvState(width=windowed_width, window=512), KvState(width=full_width)
+    return [windowed] * windowed_count + [full] * full_count
+
+
+MIXED_WIDTHS = {  # the layers, their block tables, and the elements of padding for each position
+    "narrow full layers": (windowed_and_full(50, 4096, 10, 2048), 11, 0),
+    "wide full layers": (windowed_and_full(12, 256, 3, 512), 3, 0),
+    "an odd count of narrow layers": (windowed_and_full(25, 2048, 5, 1024), 28, 2048),
+    "latents": ([KvState(width=576, planes=1)] * 61, 1, 0),
+    "latents beside heads": ([KvState(width=48, planes=1), KvState(width=48, window=512)] * 2, 3, 0),
+    "two widths in one group": ([KvState(width=16), KvState(width=48), KvState(width=32, window=9)], 3, 64),
+}
+
+
+@pytest.mark.parametrize(("states", "table_count", "padding"), MIXED_WIDTHS.values(), ids=MIXED_WIDTHS)
+def test_layers_of_any_widths_have_pages_of_their_own_with_little_padding(states, table_count, padding):
+    grouping = group_layers(states, LIMITS)
+    shape = PoolShape(grouping, SimpleNamespace(block_size=16, kv_dtype=torch.int16))
+    used = sum(state.planes * state.width for state in states)
+    assert (grouping.layout.pages_per_block, shape.block_bytes) == (table_count, (used + padding) * 16 * 2)
+
+    pool = shape.allocate(1, SimpleNamespace(allocate=lambda count: torch.zeros(count, dtype=torch.uint8)))
+    for state, place in zip(states, grouping.places, strict=True):
+        blocks = shape.layer_blocks(pool, place)
+        assert blocks.shape == (state.planes, 2 * table_count, 16 * state.width) and blocks.stride(2) == 1
+        blocks[:, 1 + place.table] += 1
+    assert (pool.max(), pool[:, 1 : 1 + table_count].sum()) == (1, used * 16)
+
+
+def test_recurrent_layers_share_a_row_which_fills_whole_pages():
+    grouping = group_layers([RecurrentState(160), KvState(width=16), RecurrentState(368)], LIMITS)
+    assert [grouping.places[layer].columns for layer in (0, 2)] == [slice(0, 160), slice(160, 528)]
+    assert (grouping.page_bytes, grouping.layout.recurrent.pages_per_state) == (1024, 3)
+
+
+def test_a_model_with_no_attention_is_refused():
+    with pytest.raises(LoadError, match="no attention layer"):
+        group_layers([RecurrentState(16)], LIMITS)
 
 
 def test_gemma_3_27b_holds_at_least_4_requests_of_32768_tokens_in_72_gib(tmp_path, monkeypatch, capsys):

@@ -1,15 +1,17 @@
 """From a budget to a pool, on a deployment with 1 GiB of buffers and blocks of 1 MiB."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 
 from ullage.config.limits import GIB, MIB, Limits
-from ullage.config.settings import Settings
+from ullage.config.settings import Settings, Speculation
 from ullage.memory.device import ShortOfMemoryError
 from ullage.memory.sizing import Sizing
 from ullage.messages.errors import LoadError
-from ullage.messages.plan import PlanLine
-from ullage.messages.state import FullGroup, StateLayout, WindowGroup
+from ullage.messages.plan import STATE_LINE, PlanLine
+from ullage.messages.state import FullGroup, RecurrentGroup, StateLayout, WindowGroup
 
 BUFFERS = [PlanLine("weights", "mlp", 1000 * MIB), PlanLine("staging", "step inputs", 24 * MIB)]
 FULL = StateLayout((FullGroup(1),))
@@ -147,3 +149,39 @@ def test_windows_never_lower_a_figure_of_the_plan(block_count):
     assert mixed.block_count == full.block_count
     assert mixed.limits.max_model_len >= full.limits.max_model_len
     assert mixed.full_length_request_count >= full.full_length_request_count
+
+
+def hybrid(state_mib=20, **keys):
+    """With a row of the table for each of 256 sequences, and a spare."""
+    whole = sizing(layout=StateLayout(recurrent=RecurrentGroup(state_mib)), **keys)
+    table = PlanLine("sequences", STATE_LINE, 257 * state_mib * MIB)
+    return dataclasses.replace(whole, buffers=[*BUFFERS, table])
+
+
+def test_recurrent_states_take_a_third_of_the_room_unless_max_num_seqs_is_set():
+    budget_bytes = budget_for(3000 + 20 - 1)
+    plan = hybrid().within(budget_bytes, capped=True).plan(budget_bytes, capped=True)
+    assert (plan.limits.max_num_seqs, plan.block_count, plan.full_length_request_count) == (50, 1999, 50)
+    assert hybrid(max_num_seqs=256).within(budget_bytes, capped=True).limits.max_num_seqs == 256
+    assert hybrid().within(100 * GIB, capped=True).limits.max_num_seqs == 256
+    assert hybrid().within(100 * GIB, capped=False).limits.max_num_seqs == 1024 // 20
+
+
+def test_recurrent_states_leave_room_for_a_context_that_is_set():
+    budget_bytes, whole = budget_for(3000 + 20 - 1), hybrid(context=16 * 2799, max_model_len=16 * 2799)
+    assert whole.within(budget_bytes, capped=True).plan(budget_bytes, capped=True).limits.max_num_seqs == 10
+
+
+def test_the_pool_has_room_for_saved_states_even_for_one_sequence():
+    one = hybrid().with_room(0, capped=True)
+    assert (one.limits.max_num_seqs, one.plan(100 * GIB, capped=True).block_count) == (1, 32 + 3 * 20)
+
+
+def test_a_refusal_says_how_many_recurrent_states_would_fit():
+    with pytest.raises(ShortOfMemoryError, match=r"Lower max_num_seqs to 100 \(each .* 20.0 MiB\)"):
+        hybrid(max_num_seqs=256).plan(budget_for(32 + 101 * 20 + 19), capped=True)
+
+
+def test_drafts_are_refused_for_recurrent_layers():
+    with pytest.raises(LoadError, match="speculative_config is not supported"):
+        hybrid(speculative_config=Speculation(num_speculative_tokens=2))

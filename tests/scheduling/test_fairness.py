@@ -21,7 +21,7 @@ STEP_TOKENS = 256
 class Call:
     def __init__(self, sample_count, sent_at):
         self.sent_at, self.open_count = sent_at, sample_count
-        self.token_steps, self.cached_count, self.ending = [], None, None
+        self.token_steps, self.tokens, self.cached_count, self.ending = [], [], None, None
 
     @property
     def wait(self):
@@ -30,7 +30,15 @@ class Call:
 
 
 class Engine:
-    def __init__(self, slots=64, blocks=20_000, policy="priority", overlap=False, constrain=lambda _: None):
+    def __init__(
+        self,
+        slots=64,
+        blocks=20_000,
+        policy="priority",
+        overlap=False,
+        constrain=lambda _: None,
+        recurrent=None,
+    ):
         limits = Limits(
             max_model_len=min(8192, 16 * blocks),
             max_num_seqs=slots,
@@ -42,7 +50,7 @@ class Engine:
             max_queued_bytes=MIB,
             tiles_per_step=1,
         )
-        self.pool = BlockPool(blocks, StateLayout())
+        self.pool = BlockPool(blocks, StateLayout(recurrent=recurrent))
         self.scheduler = Scheduler(limits, self.pool, Policy(True, None, constrain, policy))
         self.plans, self.step_count = [], 0
         self._overlap, self._in_flight, self._calls = overlap, deque(), {}
@@ -96,6 +104,7 @@ class Engine:
         for delta in self.scheduler.complete(StepResult(rows, {})):
             call = self._calls[delta.sequence_id]
             call.token_steps += [self.step_count] * len(delta.tokens)
+            call.tokens += [row.token_id for row in delta.tokens]
             call.open_count -= bool(delta.ending)
             if call.cached_count is None:
                 call.cached_count = delta.cached_token_count

@@ -9,6 +9,7 @@ from ullage.scheduling.block_allocator import BlockAllocator
 from ullage.scheduling.block_pool import BlockPool
 from ullage.scheduling.fair_share import FairShare
 from ullage.scheduling.request_queue import RequestQueue
+from ullage.scheduling.saved_states import SavedStates
 from ullage.scheduling.scheduler import Scheduler
 from ullage.scheduling.sequence import Sequence
 from ullage.scheduling.step import Step
@@ -136,6 +137,24 @@ def tiles_placed_as_if_first(add_tiles, step, sequence, token_count):
     return token_count
 
 
+def never_restored(add_copies, states, plan, sequences):
+    add_copies(states, plan, sequences)
+    plan.restores.clear()
+
+
+def saved_a_step_early(add_copies, states, plan, sequences):
+    """As if for the boundary that the chunk is about to reach."""
+    for sequence in sequences:
+        sequence.computed_count += 1
+    add_copies(states, plan, sequences)
+    for sequence in sequences:
+        sequence.computed_count -= 1
+
+
+def hit_without_a_state(last_saved, states, keys, end):
+    return end
+
+
 def nothing_done(method, *arguments):
     pass
 
@@ -153,6 +172,9 @@ def nothing_done(method, *arguments):
         (Sequence, "block_keys", keyed_on_one_block, "differ|wrong context"),
         (Sequence, "block_keys", keyed_without("salt"), "wrong context"),
         (Sequence, "block_keys", keyed_without("tiles"), "wrong context"),
+        (SavedStates, "add_copies", never_restored, "differ|wrong context|for no reason"),
+        (SavedStates, "add_copies", saved_a_step_early, "differ|wrong context"),
+        (SavedStates, "last_saved", hit_without_a_state, "differ|wrong context|for no reason"),
         (Step, "_add_tiles", tiles_placed_as_if_first, "misplaced"),
         (FairShare, "_serve_in_turn", turn_takes_the_whole_step, "short prompt waited"),
         (RequestQueue, "victim", oldest_gives_way, "oldest sequence was preempted"),
