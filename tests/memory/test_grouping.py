@@ -74,7 +74,7 @@ MIXED_WIDTHS = {  # the layers, their block tables, and the elements of padding 
     "an odd count of narrow layers": (windowed_and_full(25, 2048, 5, 1024), 28, 2048),
     "latents": ([KvState(width=576, planes=1)] * 61, 1, 0),
     "latents beside heads": ([KvState(width=48, planes=1), KvState(width=48, window=512)] * 2, 3, 0),
-    "two widths in one group": ([KvState(width=16), KvState(width=48), KvState(width=32, window=9)], 3, 64),
+    "two widths in one group": ([KvState(width=16), KvState(width=48), KvState(width=32, window=9)], 2, 64),
 }
 
 

@@ -108,8 +108,8 @@ def test_samples_compute_their_prompt_once(new_engine, prompt_count):
 
 
 def test_nobody_waits_for_a_state_that_there_is_no_room_to_save():
-    engine, system = Engine(blocks=400, recurrent=RecurrentGroup(390)), text(2000, 0)
-    engine.submit(system + text(300, 1))
+    engine, system = Engine(blocks=600, recurrent=RecurrentGroup(590)), text(2000, 0)
+    engine.submit(system + text(3000, 1))
     engine.step()
     engine.submit(system + text(200, 2))
     engine.step()

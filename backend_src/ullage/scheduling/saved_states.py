@@ -106,10 +106,12 @@ class SavedStates:
 
     def commit(self, sequence: Sequence) -> None:
         """Publish the state of a step that has passed the finite check."""
-        at = sequence.verified_block_count
-        if block := self._of[sequence].unverified.pop(at, None):
+        at, boundaries = sequence.verified_block_count, self._of[sequence]
+        if block := boundaries.unverified.pop(at, None):
             self._pool.publish(block, self._key(sequence.block_keys(at, self._block_size), at))
             self._pool.release([block])
+            if at != boundaries.rolling and at not in boundaries.lasting:  # superseded while in flight
+                self._pool.evict_first(block)
 
     def end(self, sequence: Sequence) -> list[tuple[int, Block]]:
         """Hold its states once more, for the caller to release among the KV blocks that they depend on."""
@@ -124,7 +126,9 @@ class SavedStates:
         if not (is_lasting or self._rolls(boundaries, at)):
             return None
         lasting = self._cached(sequence, boundaries.lasting)
-        if not self._has_room(1 if is_lasting else 1 + len(lasting)):
+        coming_count = sum(later > at for later in boundaries.lasting)
+        # A rolling state never takes the room of the sequence's lasting ones.
+        if not self._has_room(1 if is_lasting else 1 + len(lasting) + coming_count):
             return None
         for block in lasting.values():
             self._pool.evict_last(block)
