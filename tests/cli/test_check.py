@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from tests.support.families import save_case
 from tests.support.simulated_gpu import SimulatedGpu
 from tests.support.tiny_vision import save_tiny_vision
 from ullage.cli import check as check_module
@@ -69,6 +70,18 @@ def test_on_a_gpu_a_graph_is_checked_too(run, tiny_llama, monkeypatch, replays):
     monkeypatch.setattr(check_module, "capture_cuda_graph", lambda issue: issue if replays else lambda: None)
     code, report = run(tiny_llama[0], "--device", "cuda", "--tensor-parallel-size", 2)
     assert (code, verdicts(report)["decode graph"]) == ((0, "ok") if replays else (1, "FAILED"))
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "gemma4", "deepseek_v3"])
+def test_a_graph_is_checked_whatever_the_last_layer_keeps(run, tmp_path, monkeypatch, name):
+    save_case(tmp_path, name)
+    gpu = SimulatedGpu(monkeypatch, 8 * GIB)
+    monkeypatch.setattr(check_module, "open_device", lambda *_: gpu.open())
+    monkeypatch.setattr(check_module, "kernels_for", lambda _: ReferenceKernels)
+    monkeypatch.setattr(check_module, "check_kernels_on", lambda *_: [])
+    monkeypatch.setattr(check_module, "capture_cuda_graph", lambda issue: issue)
+    code, report = run(tmp_path, "--device", "cuda")
+    assert (code, verdicts(report)) == (0, {"decode graph": "ok"})
 
 
 def test_a_kernel_that_is_wrong_only_at_the_image_encoders_shapes_is_found(run, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.families import save_case
 from tests.support.simulated_gpu import SimulatedGpu, gpu_builder
 from tests.support.tiny import save_tiny
 from ullage.config.limits import GIB, MIB
@@ -95,6 +96,21 @@ def test_a_model_with_windows_starts_and_replays_its_graphs_over_several_block_t
     )
     ready = start_runner.start_runner(gpu_builder(tmp_path, ReferenceKernels, **SETTINGS), gpu.open(), None)
     assert (ready.plan.layout.pages_per_block, gpu.graphs.live_count) == (3, 4)
+    gpu.fill_up()
+    run_worst_steps(ready)
+
+
+def test_a_hybrid_starts_with_the_sequences_that_its_budget_holds(gpu, tmp_path):
+    save_case(tmp_path, "qwen3_5")
+    builder = gpu_builder(
+        tmp_path, ReferenceKernels, dtype="float32", max_model_len=64, max_num_batched_tokens=24
+    )
+    memory, state_bytes = gpu.open(), builder.sizing.state_table_bytes // 24
+    tight = builder.sizing.buffer_bytes + sum(line.planned_bytes for line in builder.sizing.overhead(None))
+    budgets = iter([tight - 15 * state_bytes])  # which leaves room for 9 states, and a third of that is 3
+    memory.budget_bytes = lambda: next(budgets, 8 * GIB)
+    ready = start_runner.start_runner(builder, memory, None)
+    assert (ready.plan.limits.max_num_seqs, len(ready.runner._states.rows)) == (3, 4)
     gpu.fill_up()
     run_worst_steps(ready)
 

@@ -12,18 +12,25 @@ PROMPTS = [_IDS[:47], _IDS[:32] + _IDS[47:]]
 
 
 def crowded_rig(folder, kernel_type):
-    sizes = {
-        "max_model_len": 64,
-        "max_num_seqs": 2,
-        "max_num_batched_tokens": 32,
-        "num_gpu_blocks_override": 5,
-    }
-    return Rig(folder, kernel_type, dtype="float32", **sizes)
+    """A model with recurrent layers also has room for a few states, which may be a block apart."""
+    sizes = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 32}
+    rig = Rig(folder, kernel_type, dtype="float32", num_gpu_blocks_override=5, **sizes)
+    if state_count := rig.pool.layout.blocks_per_state:
+        rig = Rig(folder, kernel_type, dtype="float32", num_gpu_blocks_override=7 + 3 * state_count, **sizes)
+        rig.scheduler._allocator.states._spacing = 1
+    return rig
 
 
 def crowded_run(folder, kernel_type):
     rig = crowded_rig(folder, kernel_type)
-    first, second = rig.generate(PROMPTS, max_tokens=3, logprobs=5)
+    first, second = (rig.submit(prompt, max_tokens=3, logprobs=5) for prompt in PROMPTS)
+    while rig.scheduler.occupancy().running_count < 2:
+        rig.loop.step()
+    room_for_states = rig.pool.allocate(rig.pool.block_count - 5, rig.pool.layout.pages_per_block)
+    while not rig.preemption_count and rig.loop.has_work:
+        rig.loop.step()
+    rig.pool.release(room_for_states)
+    rig.run()
     assert second.cached_token_count == 32
     assert rig.preemption_count > 0
     return [first.scores, second.scores]

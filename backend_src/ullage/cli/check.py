@@ -34,7 +34,7 @@ from ullage.messages.errors import LoadError
 from ullage.messages.plan import format_bytes
 from ullage.models.checkpoints.opening import open_checkpoint
 from ullage.models.sharding import check_rank_count
-from ullage_kernels.operands import Attention
+from ullage_kernels.operands import Attention, LatentAttention
 from ullage_kernels.self_check import CheckResult
 
 _PACKAGES = ("ullage", "torch", "triton", "numba", "numpy", "transformers")
@@ -136,17 +136,21 @@ def _results(builder: RunnerBuilder, memory: DeviceMemory) -> Iterator[CheckResu
     yield from check_kernels_on(builder, memory.device)
     if builder.device == "cuda" and not builder.settings.enforce_eager:
         memory.release_unused()
-        yield _check_graphs_of_one_layer(builder, memory)
+        yield _check_graphs_of_few_layers(builder, memory)
 
 
-def _check_graphs_of_one_layer(whole: RunnerBuilder, memory: DeviceMemory) -> CheckResult:
-    """One rank and one layer of random weights, so that the check fits where the model might not."""
+def _check_graphs_of_few_layers(whole: RunnerBuilder, memory: DeviceMemory) -> CheckResult:
+    """One rank and one random layer of each kind, so that the check fits where the model might not."""
     settings = replace(
         whole.settings, tensor_parallel_size=1, max_num_seqs=_GRAPH_BATCH, max_num_batched_tokens=None
     )
-    last_layer = whole.checkpoint.decoder.layers[-1:]  # a model with experts may begin with dense layers
+    kinds = {
+        (type(layer.mixer), type(layer.feed_forward)): layer
+        for layer in whole.checkpoint.decoder.layers
+        if not isinstance(layer.mixer, AttentionSpec) or layer.mixer.kv_layer is None
+    }
     checkpoint = replace(
-        whole.checkpoint, decoder=replace(whole.checkpoint.decoder, layers=last_layer), vision=None
+        whole.checkpoint, decoder=replace(whole.checkpoint.decoder, layers=tuple(kinds.values())), vision=None
     )
     builder = _builder(settings, checkpoint)
     runner = builder.build(Arena(builder.ledger, memory))
@@ -187,11 +191,15 @@ def _line_of(path: str, label: str) -> str | None:
 
 def _shape(builder: RunnerBuilder) -> str:
     bounds, operands = builder.bounds, builder.meta_runner.decoder.operands
-    heads = next(operand for operand in operands if isinstance(operand, Attention))
+    heads = next(operand for operand in operands if isinstance(operand, Attention | LatentAttention))
+    if isinstance(heads, Attention):
+        cached = f"{heads.kv_head_count} KV heads of {heads.head_size}"
+    else:
+        cached = f"a latent of {heads.latent_size}"
     types = f"{bounds.weight_dtype}{' as int8' if builder.matrix_format.scaled else ''}, KV {bounds.kv_dtype}"
     return (
         f"width {builder.checkpoint.decoder.hidden_size}, {heads.head_count} heads and "
-        f"{heads.kv_head_count} KV heads of {heads.head_size}, blocks of {bounds.block_size}, "
+        f"{cached}, blocks of {bounds.block_size}, "
         f"vocabulary {bounds.vocab_size}, {types.replace('torch.', '')}"
     )
 

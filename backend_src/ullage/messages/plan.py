@@ -88,6 +88,7 @@ def format_plan(plan: MemoryPlan) -> str:
     if plan.layout.recurrent:
         state_tokens = plan.layout.blocks_per_state * limits.block_size
         rows.append(
-            f"  A recurrent state saved in the prefix cache takes the room of {state_tokens:,} tokens."
+            f"  max_num_seqs is {limits.max_num_seqs:,}, each with a recurrent state. "
+            f"A state saved in the prefix cache takes the room of {state_tokens:,} tokens."
         )
     return "\n".join(rows)
