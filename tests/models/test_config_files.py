@@ -27,7 +27,12 @@ INERT_KEYS = {
     *("summary_activation", "summary_first_dropout", "summary_proj_to_labels", "summary_type"),
     *("summary_use_proj", "bos_token_id", "pad_token_id"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+    *("chunk_size", "hidden_dropout", "mamba_ssm_cache_dtype", "residual_in_fp32", "use_mamba_kernels"),
+    *("rescale_prenorm_residual", "time_step_floor", "time_step_max", "time_step_min"),
+    *("moe_shared_expert_overlap", "mtp_layers_block_type", "num_logits_to_keep", "num_nextn_predict_layers"),
+    *("expand", "mamba_proj_bias"),  # in Nemotron-H's config class, but read by nothing
 }
+KNOWN_TO_TRANSFORMERS = [model_type for model_type in FAMILIES if model_type in CONFIG_MAPPING]
 
 
 def open_config(folder, config, **settings):
@@ -35,7 +40,7 @@ def open_config(folder, config, **settings):
     return open_checkpoint(Settings(model=str(folder / "config.json"), **settings), with_weights=False)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", KNOWN_TO_TRANSFORMERS)
 def test_every_key_that_transformers_knows_is_read_with_its_default(model_type):
     shared = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     theirs = {
@@ -47,13 +52,15 @@ def test_every_key_that_transformers_knows_is_read_with_its_default(model_type):
     assert {key: ours.get(key, "not read") for key in theirs} == theirs
 
 
-@pytest.mark.parametrize("model_type", [name for name in FAMILIES if hasattr(FAMILIES[name], "rope_theta")])
-def test_a_config_without_rope_theta_gets_transformers_default(tmp_path, model_type):
-    """That default is no field of the config class, and a saved tiny config always states its theta."""
-    theirs = CONFIG_MAPPING[model_type].default_theta
-    layers = open_config(tmp_path, {"model_type": model_type, "head_dim": 128}).decoder.layers
-    thetas = {layer.mixer.rope.theta for layer in layers if layer.mixer.rope}
-    assert thetas == (set(theirs.values()) if isinstance(theirs, dict) else {theirs})
+@pytest.mark.parametrize("model_type", sorted(set(KNOWN_TO_TRANSFORMERS) - {"gpt2", "opt"}))
+def test_a_config_that_leaves_keys_out_means_what_transformers_fills_in(tmp_path, model_type):
+    """Some defaults, such as theta, are no field of the config class, and a saved config states them."""
+    bare = {} if model_type == "deepseek_v3" else {"head_dim": 128}
+    filled = json.loads(CONFIG_MAPPING[model_type](**bare).to_json_string())
+    assert (
+        open_config(tmp_path, {"model_type": model_type} | bare).decoder
+        == open_config(tmp_path, filled).decoder
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,7 +68,7 @@ def test_a_config_without_rope_theta_gets_transformers_default(tmp_path, model_t
     [
         ("dbrx", {}, "'dbrx' is not supported.*llama, mistral"),
         (None, {}, "model_type"),
-        ("qwen", {"auto_map": {"AutoConfig": "a.B"}}, "auto_map.*never run"),
+        ("baichuan", {"auto_map": {"AutoConfig": "a.B"}}, "auto_map.*never run"),
         ("llama", {"architectures": ["MyLlama"], "auto_map": {"AutoModel": "a.B"}}, "MyLlama.*never run"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForCausalLM"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq.*int8"),
@@ -71,7 +78,7 @@ def test_a_config_without_rope_theta_gets_transformers_default(tmp_path, model_t
         ("llama", {"num_attention_heads": 0}, "num_attention_heads"),
         ("llama", {"num_key_value_heads": 5}, "num_key_value_heads"),
         ("llama", {"hidden_size": 3200}, "head size.* is 100"),
-        ("llama", {"head_dim": 512}, "head size.* is 512"),
+        ("llama", {"head_dim": 528}, "head size.* is 528"),
         ("llama", {"head_dim": 2**30, "rope_scaling": YARN}, "head_dim"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"per_layer_config": {"0": {"hidden_act": "relu"}}}, "per_layer_config"),
@@ -109,6 +116,36 @@ def test_a_config_without_rope_theta_gets_transformers_default(tmp_path, model_t
         ("minimax_m2", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
         ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
         ("minimax_m2", {"rotary_dim": 256}, "rotary_dim"),
+        ("deepseek_v32", {}, "sparse attention"),
+        ("deepseek_v3", {"index_topk": 2048}, "index_topk .*sparse attention"),
+        ("llama4", {}, "Llama 4"),
+        ("qwen2_5_omni", {}, "audio"),
+        ("llava_next_video", {}, "video"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
+        ("kimi_k2", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("kimi_k2", {"kv_lora_rank": 1024}, "kv_lora_rank is 1024"),
+        ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5_text", {"linear_num_value_heads": 24}, "linear_num_key_heads .* does not divide"),
+        ("qwen3_next", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim"),
+        ("qwen3_next", {"layer_types": ["linear_attention"]}, "layer_types has 1 entries"),
+        ("qwen3_vl_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen2_vl", {"rope_scaling": {"type": "mrope", "mrope_section": [8, 8, 8]}}, "mrope_section.* 64"),
+        ("qwen3_vl", {"text_config": {"rope_scaling": {"mrope_interleaved": False}}}, "mrope_interleaved"),
+        ("nemotron_h", {"time_step_limit": [0.001, 100.0]}, "time_step_limit"),
+        ("nemotron_h", {"hybrid_override_pattern": "MG"}, "hybrid_override_pattern"),
+        ("nemotron_h", {"layers_block_type": ["mlp"]}, "attention or Mamba"),
+        ("nemotron_h", {"sliding_window": 512}, "sliding_window"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 27}, "num_kv_shared_layers is 27"),
+        ("gemma4_text", {"per_layer_config": {"5": {"hidden_size": 8}}}, "per_layer_config"),
+        ("gemma4_text", {"enable_moe_block": True}, "enable_moe_block needs"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 5}, "vocab_size_per_layer_input"),
+        ("qwen", {"visual": {"layers": 48}}, "visual"),
+        ("qwen", {"no_bias": False}, "no_bias"),
+        ("internvl_chat", {}, "llm_config"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
@@ -126,8 +163,8 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, model_type, config
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"model_type": "gpt_oss"}, "'gpt_oss' is not supported"),
-        ({"model_type": "internvl", "text_config": {"model_type": "gpt_oss"}}, "text_config"),
+        ({"model_type": "dbrx"}, "'dbrx' is not supported"),
+        ({"model_type": "internvl", "text_config": {"model_type": "dbrx"}}, "text_config"),
         ({"model_type": "llama", "hidden_act": "relu2"}, "hidden_act"),
         ({"model_type": "internvl", "text_config": {"model_type": "qwen2"}}, "quantised.*original"),
     ],
@@ -242,7 +279,10 @@ def test_a_missing_file_is_named(copied_case, name):
         open_checkpoint(Settings(model=str(folder)))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gpt2", "phi3-longrope", "glm4_moe"])
+@pytest.mark.parametrize(
+    "name",
+    ["gemma3", "gpt2", "phi3-longrope", "glm4_moe", "gemma4_moe", "nemotron_h", "qwen3_5", "deepseek_v3"],
+)
 def test_a_checkpoint_survives_the_trip_to_the_engine(saved_case, name):
     checkpoint = open_checkpoint(Settings(model=str(saved_case(name)[0])))
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(checkpoint), type=Checkpoint) == checkpoint

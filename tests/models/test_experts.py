@@ -30,7 +30,7 @@ def test_experts_load_as_transformers_holds_them_in_memory(copied_case, name):
     folder, model = copied_case(name)
     published_names = set(load_file(folder / "model.safetensors"))
     model.save_pretrained(folder, save_original_format=False)
-    fused = {key for key in load_file(folder / "model.safetensors") if key.endswith("experts.gate_up_proj")}
+    fused = {key for key in load_file(folder / "model.safetensors") if key.endswith("experts.down_proj")}
     assert fused and not fused & published_names
 
     logits = run_decoder(load_decoder(folder), IDS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.allocations import allocations_during
-from tests.support.bare_decoder import oracle_logits
+from tests.support.bare_decoder import oracle_logits, random_ids
 from tests.support.crowded_run import PROMPTS, assert_scores_match, crowded_rig, crowded_run
 from tests.support.families import FAMILY_CASES
 from tests.support.rig import Rig
@@ -33,6 +33,25 @@ def test_the_plan_holds_under_the_seal(saved_case, name):
         allocations_during(lambda: rig.generate(PROMPTS, max_tokens=4, logprobs=5, prompt_logprobs=2)) == []
     )
     assert seal.new_breach() is None
+
+
+@pytest.mark.parametrize("name", FAMILY_CASES)
+@pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=pytest.mark.slow)])
+def test_a_request_has_the_same_bits_alone_in_a_crowd_and_taken_up_halfway(saved_case, name, quantization):
+    folder, ids = saved_case(name)[0], random_ids(70, TINY_VOCAB_SIZE)
+    options = {"max_tokens": 24, "logprobs": 3}
+    settings = {"quantization": quantization, "max_model_len": 96}
+    lone = Rig(folder, CpuKernels, cpu_threads=1, enable_prefix_caching=False, **settings)
+    (alone,) = lone.generate([ids], **options)
+    (replayed,) = lone.generate([ids + alone.tokens[:12]], **options | {"max_tokens": 12})
+    assert replayed.scores == alone.scores[12:]
+
+    rig = Rig(
+        folder, CpuKernels, max_num_batched_tokens=23, num_gpu_blocks_override=10, cpu_threads=2, **settings
+    )
+    replies = rig.generate([ids[::-1], ids[5:20], ids, ids[9:], ids], **options)
+    assert rig.preemption_count > 0
+    assert replies[2].scores == replies[4].scores == alone.scores
 
 
 @pytest.mark.parametrize("kernel_type", [ReferenceKernels, CpuKernels])

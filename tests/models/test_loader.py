@@ -24,7 +24,7 @@ def edit_tensors(folder, changes):
     )
 
 
-@pytest.mark.parametrize("name", ["phi3", "gpt2"])
+@pytest.mark.parametrize("name", ["phi3", "gpt2", "deepseek_v3", "gpt_oss", "nemotron_h"])
 def test_slabs_need_not_line_up_with_anything(saved_case, monkeypatch, name):
     monkeypatch.setattr(loader, "SLAB_ELEMENTS", 450)
     assert_loads_as(*saved_case(name))
@@ -52,13 +52,17 @@ def test_every_stored_number_is_written_exactly_once(saved_case, name):
     buffers = []
 
     def reserve(buffer_name, shape, dtype):
-        buffers.append((buffer_name, torch.zeros(shape, dtype=dtype)))
-        return buffers[-1][1]
+        buffers.append(torch.zeros(shape, dtype=dtype))
+        return buffers[-1]
 
-    load_weights(build_decoder(checkpoint.decoder, reserve=reserve), checkpoint)
-    held = sum(int(buffer.count_nonzero()) for buffer_name, buffer in buffers if buffer_name != "rope")
+    spec = checkpoint.decoder
+    decoder = build_decoder(spec, reserve=reserve)
+    load_weights(decoder, checkpoint)
+    held = sum(int(buffer.count_nonzero()) for buffer in buffers)
+    held -= sum(int(table.count_nonzero()) for table, _ in decoder.constants.values())
+    held -= sum(spec.hidden_size - 1 for layer in spec.layers if layer.scale_name)  # it fills a whole row
     stored = sum(int(tensor.count_nonzero()) for tensor in load_file(folder / "model.safetensors").values())
-    assert held == stored - (checkpoint.decoder.first_position_row or 0) * checkpoint.decoder.hidden_size
+    assert held == stored - (spec.first_position_row or 0) * spec.hidden_size
 
 
 @pytest.mark.parametrize("kept", [["model.embed_tokens"], ["lm_head"], ["model.embed_tokens", "lm_head"]])

@@ -36,7 +36,10 @@ class ThreadRank:
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("name", [*FAMILY_CASES, "llama-biases"])
+@pytest.mark.parametrize(
+    "name",
+    [*FAMILY_CASES, "llama-biases", "nemotron_h-biases", "deepseek_v3-direct-queries", "internlm2-biases"],
+)
 def test_every_rank_gives_the_logits_of_the_whole_model(saved_case, name, size):
     folder, _ = saved_case(name)
     ids = random_ids(60, TINY_VOCAB_SIZE)

@@ -197,7 +197,17 @@ VARIATIONS = {
     "internlm2-biases": ("internlm2", {"attention_bias": True}),
 }
 CASES = FAMILY_CASES | VARIATIONS
-EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "minimax_m2"]
+EXPERT_FAMILIES = [
+    "granitemoe",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "glm4_moe",
+    "minimax_m2",
+    "qwen3_next",
+    "deepseek_v3",
+    "nemotron_h",
+]
 MAX_POSITIONS = 2048
 
 

@@ -4,6 +4,7 @@ The small models add per-layer inputs and share keys and values among their last
 """
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -36,7 +37,7 @@ from ullage.models.families.gemma2 import Gemma2
 from ullage.models.families.llama import Llama
 from ullage.models.families.rope_scaling import without
 
-_ROPES = {
+_ROPES: Mapping[LayerType, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 10_000.0},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0},
 }
