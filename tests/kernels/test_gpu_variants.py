@@ -12,7 +12,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.triton_cases import attention_of, grouped_sigmoid, meta, meta_experts
+from tests.support.triton_cases import (
+    attention_of,
+    grouped_sigmoid,
+    meta,
+    meta_experts,
+    meta_latent_attention,
+    meta_recurrence,
+)
 from tests.support.triton_launches import SHARED_MEMORY_BYTES, recorded_launches, register_use
 from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.gpu import launch
@@ -37,6 +44,11 @@ class Shape:
     expert_count: int = 0
     top_k: int = 0
     grouped: bool = False
+    expert_activation: str = "silu"
+    projections: str = "qkv"
+    tables: bool = False  # sinks, three rotary positions, scales of queries and experts, and experts' biases
+    latent: tuple = ()  # heads, then the sizes of the latent, a key's two parts, and a value
+    recurrence: tuple = ()  # the rule, heads, key heads, key size and value size
 
 
 LLAMA_8B = Shape()
@@ -46,6 +58,22 @@ QUANTIZED = Shape(heads=(28, 4, 128), hidden_size=3584, int8=True, max_sequences
 MIXTRAL = Shape(expert_count=8, top_k=2, max_tokens=8192)
 QWEN3_MOE = Shape(heads=(32, 4, 128), hidden_size=2048, units=768, expert_count=128, top_k=8, max_tokens=8192)
 GROUPED_256 = Shape(hidden_size=7168, units=2048, expert_count=256, top_k=8, grouped=True, max_tokens=8192)
+GPT_OSS = Shape(
+    heads=(64, 8, 64),
+    hidden_size=2880,
+    units=2880,
+    expert_count=128,
+    top_k=4,
+    expert_activation="clamped_swiglu",
+    tables=True,
+)
+HEADS_OF_512 = Shape(heads=(32, 4, 512), projections="qk", extras=True)
+DEEPSEEK = Shape(hidden_size=7168, latent=(128, 512, 64, 128, 128))
+DELTA = Shape(recurrence=("delta", 64, 16, 128, 128))
+MAMBA = Shape(
+    recurrence=("mamba2", 64, 8, 128, 64), units=1856, expert_count=128, top_k=6, expert_activation="relu2"
+)
+WIDE_MAMBA = Shape(recurrence=("mamba2", 256, 8, 256, 64))
 SHAPES = {
     "llama": LLAMA_8B,
     "heads_of_256": WIDE_HEADS,
@@ -57,6 +85,20 @@ SHAPES = {
     "qwen3_moe_int8": replace(QWEN3_MOE, int8=True, max_sequences=8),
     "256_experts": GROUPED_256,
     "float32": replace(MIXTRAL, dtype=torch.float32),
+    "gpt_oss": GPT_OSS,
+    "gpt_oss_int8": replace(GPT_OSS, int8=True),
+    "heads_of_512": HEADS_OF_512,
+    "shared_heads_of_512": replace(HEADS_OF_512, heads=(8, 2, 512), projections="q", extras=False),
+    "heads_of_512_float32": replace(HEADS_OF_512, dtype=torch.float32),
+    "latent": DEEPSEEK,
+    "latent_int8_of_4_ranks": replace(DEEPSEEK, latent=(16, 512, 64, 128, 128), int8=True),
+    "latent_float32": replace(DEEPSEEK, dtype=torch.float32),
+    "delta": DELTA,
+    "widest_delta": replace(DELTA, recurrence=("delta", 16, 16, 256, 256), dtype=torch.float16),
+    "delta_float32": replace(DELTA, dtype=torch.float32),
+    "mamba2": MAMBA,
+    "wide_mamba2": WIDE_MAMBA,
+    "wide_mamba2_float32": replace(WIDE_MAMBA, dtype=torch.float32),
 }
 
 
@@ -78,14 +120,34 @@ class Model:
         )
         kernels = self.kernels = GpuKernels(bounds, meta)
         head_count, kv_head_count, head_size = shape.heads
-        qkv_width, slots = (head_count + 2 * kv_head_count) * head_size, bounds.max_sequences + 1
-        format = INT8 if shape.int8 else MatrixFormat(shape.dtype)
+        format, slots = INT8 if shape.int8 else MatrixFormat(shape.dtype), bounds.max_sequences + 1
+        if shape.latent:
+            self.mixer = meta_latent_attention(kernels, format, *shape.latent)
+            head_count, latent_size, rotary_size, key_size, value_size = shape.latent
+            qkv_width, mixed_width = head_count * (key_size + rotary_size), head_count * value_size
+            self.cached = (1, latent_size + rotary_size)
+            self.latents = meta("", (bounds.max_tokens, latent_size + rotary_size), shape.dtype)
+        elif shape.recurrence:
+            self.mixer = meta_recurrence(*shape.recurrence)
+            mixed_width = self.mixer.head_count * self.mixer.value_size
+            qkv_width = self.mixer.channel_count + mixed_width
+            self.states = meta("", (slots, 40, self.mixer.state_size), torch.float32)[:, 1]
+            self.step_logits = meta("", (bounds.max_tokens, 2 * self.mixer.head_count), shape.dtype)
+        else:
+            self.mixer, self.cached = self._attention(), (2, kv_head_count * head_size)
+            qkv_width = (head_count + (len(shape.projections) - 1) * kv_head_count) * head_size
+            mixed_width = head_count * head_size
+        kernels.reserve_scratch(self.mixer)
+        self.mixed = meta("", (bounds.max_tokens, mixed_width), shape.dtype)
         self.embedding = kernels.matrix(meta, "", (bounds.vocab_size, hidden), format)
         self.qkv = kernels.matrix(meta, "", (qkv_width, hidden), format, bias=extras)
         self.up = kernels.matrix(meta, "", (2 * shape.units, hidden), format, gated=True, bias=extras)
         self.down = kernels.matrix(meta, "", (hidden, shape.units), format)
         if shape.expert_count:
             routing = {"top_k": shape.top_k, **(grouped_sigmoid(shape.expert_count) if shape.grouped else {})}
+            routing["activation"] = shape.expert_activation
+            if shape.tables:
+                routing |= {"bias": True, "expert_scales": meta("", shape.expert_count, torch.float32)}
             self.router, self.experts = meta_experts(
                 kernels, format, hidden, shape.expert_count, shape.units, **routing
             )
@@ -95,15 +157,8 @@ class Model:
                 meta("", (bounds.max_tokens, shape.top_k), dtype) for dtype in (torch.int32, torch.float32)
             ]
         self.activation = "gelu" if extras else "silu"
-        vector, head_vector = meta("", hidden, torch.float32), meta("", head_size, torch.float32)
+        vector = meta("", hidden, torch.float32)
         self.norm = Norm(vector, vector if extras else None, 1e-5)
-        head_norm = Norm(head_vector, None, 1e-6) if extras else None
-        rotary = meta("", (bounds.max_context, head_size // (2 if extras else 1)), torch.float32)
-        options = {"window": 1024 * extras, "soft_cap": 50.0 * extras}
-        self.attention = attention_of(
-            *shape.heads, rotary=rotary, query_norm=head_norm, key_norm=head_norm, **options
-        )
-        kernels.reserve_scratch(self.attention)
         widths = (hidden, hidden, qkv_width, shape.units, 1, bounds.vocab_size)
         self.buffers = [meta("", (bounds.max_tokens, width), bounds.weight_dtype) for width in widths]
         self.integers = meta("", 2 * bounds.max_tokens, torch.int32)
@@ -131,8 +186,6 @@ class Model:
         bounds, kernels, count = self.bounds, self.kernels, sum(lengths)
         per_token, starts = (self.integers[offset : offset + size] for size in (count, len(lengths) + 1))
         batch = Batch(per_token, per_token, per_token, starts, max(lengths))
-        shape = (2, block_count, self.attention.kv_head_count * bounds.block_size * self.attention.head_size)
-        cache = PagedCache(self.pool[: numpy.prod(shape)].view(shape), self.block_table)
         residual, normed, qkv, mlp, gate, _ = (buffer[:count] for buffer in self.buffers)
         sampled = sampled or min(len(lengths), bounds.sampler_rows)
         tile, logits = slice(offset, offset + sampled), self.buffers[-1][:sampled]
@@ -140,8 +193,7 @@ class Model:
             kernels.embed(self.embedding, per_token, 0, 1.0, residual)
             kernels.norm(residual, self.norm, normed)
             kernels.linear(normed, self.qkv, qkv)
-            kernels.rotate_and_cache(qkv, self.attention, batch, cache)
-            kernels.attend(qkv, self.attention, batch, cache, normed)
+            self._mix(qkv, batch, block_count)
             kernels.add_norm(residual, normed, self.norm, normed)
             if self.shape.expert_count:
                 ids, weights = (buffer[:count] for buffer in self.routing)
@@ -162,6 +214,46 @@ class Model:
             )
         return launches
 
+    def _attention(self):
+        shape, context = self.shape, self.bounds.max_context
+        head_count, _, head_size = shape.heads
+        rotary = meta("", (context, head_size // (2 if shape.extras else 1)), torch.float32)
+        options = {"rotary": rotary, "projections": shape.projections}
+        if shape.extras:
+            norm = Norm(meta("", head_size, torch.float32), None, 1e-6)
+            options |= {
+                "query_norm": norm,
+                "key_norm": norm,
+                "value_norm": norm,
+                "window": 1024,
+                "soft_cap": 50.0,
+            }
+        if shape.tables:
+            options["rotary_axes"] = meta("", head_size // 2, torch.int32)
+            options["query_scales"] = meta("", context, torch.float32)
+            options["sinks"] = meta("", head_count, torch.float32)
+        return attention_of(*shape.heads, **options)
+
+    def _mix(self, qkv, batch, block_count):
+        kernels, mixer, count = self.kernels, self.mixer, len(qkv)
+        mixed = self.mixed[:count]
+        if self.shape.recurrence:
+            channels, gate = qkv[:, : mixer.channel_count], qkv[:, mixer.channel_count :]
+            kernels.recur(channels, self.step_logits[:count], mixer, batch, self.states, mixed)
+            by_head = mixed.view(-1, mixer.value_size)
+            kernels.norm(by_head, replace(self.norm, weight=self.norm.weight[: mixer.value_size]), by_head)
+            kernels.multiply(mixed, gate, "silu")
+            kernels.multiply(mixed, self.mixed[0].expand_as(mixed))
+            return
+        planes, width = self.cached
+        shape = (planes, block_count, self.bounds.block_size * width)
+        cache = PagedCache(self.pool[: numpy.prod(shape)].view(shape), self.block_table)
+        if self.shape.latent:
+            kernels.attend_latent(qkv, self.latents[:count], mixer, batch, cache, mixed)
+        else:
+            kernels.rotate_and_cache(qkv, mixer, batch, cache)
+            kernels.attend(qkv, mixer, batch, cache, mixed)
+
 
 @cache
 def corner_variants(shape):
@@ -170,7 +262,20 @@ def corner_variants(shape):
     return {each.variant(): each for each in chain.from_iterable(map(model.step, corners))}
 
 
-@pytest.mark.parametrize("name", ["llama", "heads_of_80", "int8", "mixtral", "qwen3_moe_int8", "256_experts"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "heads_of_80",
+        "int8",
+        "mixtral",
+        "qwen3_moe_int8",
+        "256_experts",
+        "heads_of_512",
+        "latent",
+        "delta",
+    ],
+)
 def test_no_batch_pool_or_offset_needs_a_variant_that_the_corners_missed(name):
     model, random = Model(SHAPES[name]), numpy.random.default_rng(0)
     bounds, warmed = model.bounds, corner_variants(model.shape).keys()
@@ -184,6 +289,7 @@ def test_no_batch_pool_or_offset_needs_a_variant_that_the_corners_missed(name):
             sampled=int(random.choice([1, 5, 16, bounds.sampler_rows])),
         )
         assert {each.variant() for each in launches} <= warmed
+        assert all(size <= 65535 for each in launches for size in each.grid[1:])
 
 
 def test_a_step_allocates_nothing():
@@ -195,7 +301,8 @@ def test_a_step_allocates_nothing():
                 fresh.append(operation)
             return operation(*arguments, **(keywords or {}))
 
-    models = [Model(SHAPES[name]) for name in ("heads_of_80", "int8", "256_experts", "qwen3_moe_int8")]
+    names = ("heads_of_80", "int8", "256_experts", "qwen3_moe_int8", "gpt_oss", "latent", "delta", "mamba2")
+    models = [Model(SHAPES[name]) for name in names]
     with Watch():
         for model in models:
             model.step([1])
@@ -209,9 +316,20 @@ def test_a_long_chunk_among_many_decodes_gets_no_more_tiles_than_it_needs():
     assert needed * 8 <= numpy.prod(attend.grid) <= 1.05 * needed * 8
 
 
-def test_one_decode_is_split_widely_enough_to_fill_a_gpu():
-    (attend,) = (each for each in Model(LLAMA_8B).step([1]) if each.name == "attend")
+@pytest.mark.parametrize("name", ["llama", "latent"])
+def test_one_decode_is_split_widely_enough_to_fill_a_gpu(name):
+    (attend,) = (each for each in Model(SHAPES[name]).step([1]) if each.name == "attend")
     assert numpy.prod(attend.grid) >= 256
+
+
+@pytest.mark.parametrize("name", ["delta", "mamba2"])
+def test_a_prompt_recurs_by_tile_and_a_decode_by_token(name):
+    model = Model(SHAPES[name])
+    kernels = [
+        [each.name for each in model.step(lengths) if each.name.startswith("recur")]
+        for lengths in ([1, 1], [900], [1, 900])
+    ]
+    assert kernels == [["recur_stepwise"], ["recur_by_tile"], ["recur_by_tile", "recur_stepwise"]]
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "256_experts"])
@@ -262,10 +380,33 @@ COMPILED = [
     ("heads_of_80", "attend|rotate|norm|activate|add|rescale|squares", 89),
     ("float32", "attend|router|grouped", 89),
 ]
+RECURRENCE = "convolve|history|prepare|recur"
+COMPILED_SLOWLY = [
+    *(("heads_of_512", "attend|rotate|merge", target) for target in SHARED_MEMORY_BYTES),
+    *(("latent", "attend|latents|by_head", target) for target in SHARED_MEMORY_BYTES),
+    *(("delta", RECURRENCE, target) for target in SHARED_MEMORY_BYTES),
+    *(("wide_mamba2", "prepare|recur", target) for target in SHARED_MEMORY_BYTES),
+    ("gpt_oss", "attend|rotate|select|grouped", 89),
+    ("gpt_oss_int8", "grouped", 90),
+    ("shared_heads_of_512", "attend|rotate", 89),
+    ("heads_of_512_float32", "attend", 89),
+    ("latent_int8_of_4_ranks", "attend|by_head", 90),
+    ("latent_float32", "attend|by_head", 89),
+    ("widest_delta", "prepare|recur", 89),
+    ("delta_float32", "prepare|by_tile", 89),
+    ("mamba2", f"{RECURRENCE}|multiply|grouped", 89),
+    ("wide_mamba2_float32", "prepare|by_tile", 89),
+]
 
 
 @pytest.mark.parametrize(
-    ("name", "kernel_names", "capability"), COMPILED, ids=[f"{n}-sm_{c}" for n, _, c in COMPILED]
+    ("name", "kernel_names", "capability"),
+    [
+        pytest.param(
+            *case, id=f"{case[0]}-sm_{case[2]}", marks=[pytest.mark.slow] if case in COMPILED_SLOWLY else []
+        )
+        for case in COMPILED + COMPILED_SLOWLY
+    ],
 )
 def test_launched_variants_compile_within_the_targets_limits(name, kernel_names, capability, record_property):
     shape = SHAPES[name]
@@ -284,11 +425,15 @@ def test_launched_variants_compile_within_the_targets_limits(name, kernel_names,
         assert compiled.metadata.global_scratch_size == 0, f"{each.name} would allocate at each launch"
         ptx, multiplies = (
             compiled.asm["ptx"],
-            each.name in ("multiply_int8", "grouped_product", "router_logits"),
+            each.name in ("multiply_int8", "multiply_by_head", "grouped_product", "router_logits"),
         )
-        if (multiplies or each.name == "attend") and shape.dtype != torch.float32:
+        if (
+            multiplies or each.name in ("attend", "prepare_tiles", "recur_by_tile")
+        ) and shape.dtype != torch.float32:
             assert re.search(r"\b(mma\.sync|wgmma\.mma_async)", ptx), each.name
-        if multiplies and shape.int8:  # the widened weights are overwritten at each step
+        if (
+            multiplies and shape.int8
+        ) or each.name == "recur_by_tile":  # operands are widened anew at each step
             assert not re.search(r"wgmma\.wait_group\S* [1-9]", ptx), "a product stays in flight"
         if re.search(EXPERTS, each.name):
             assert not re.search(r"\b(atom|red)\.", ptx), f"{each.name} would add in any order"

@@ -14,7 +14,16 @@ import torch
 from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.interface import Bounds
-from ullage_kernels.operands import Attention, Batch, Experts, Norm, PagedCache, Router
+from ullage_kernels.operands import (
+    Attention,
+    Batch,
+    Experts,
+    LatentAttention,
+    Norm,
+    PagedCache,
+    Recurrence,
+    Router,
+)
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -70,13 +79,48 @@ def attention_of(head_count, kv_head_count, head_size, **options):
     return Attention(**heads, **{"scale": head_size**-0.5, **options})
 
 
-def meta_experts(kernels, format, hidden_size, count, units, **routing):
-    """The router and the experts of one layer."""
-    matrix = kernels.matrix(meta, "", (count, hidden_size), MatrixFormat(kernels.bounds.weight_dtype))
+def meta_experts(kernels, format, hidden_size, count, units, *, activation="silu", bias=False, **routing):
+    """The router and the experts of one layer. Those with relu2 have no gate."""
+    gated = activation != "relu2"
+    matrix = kernels.matrix(
+        meta, "", (count, hidden_size), MatrixFormat(kernels.bounds.weight_dtype), bias=bias
+    )
     router = Router(matrix=matrix, renormalize=True, **{"scoring": "softmax", **routing})
-    gate_up = kernels.matrix(meta, "", (count, 2 * units, hidden_size), format, gated=True)
-    down = kernels.matrix(meta, "", (count, hidden_size, units), format)
-    return router, Experts(count=count, top_k=router.top_k, gate_up=gate_up, down=down, activation="silu")
+    gate_up = kernels.matrix(
+        meta, "", (count, (1 + gated) * units, hidden_size), format, gated=gated, bias=bias
+    )
+    down = kernels.matrix(meta, "", (count, hidden_size, units), format, bias=bias)
+    return router, Experts(count=count, top_k=router.top_k, gate_up=gate_up, down=down, activation=activation)
+
+
+def meta_latent_attention(kernels, format, head_count, latent_size, rotary_size, key_size, value_size):
+    return LatentAttention(
+        head_count=head_count,
+        latent_size=latent_size,
+        rotary_size=rotary_size,
+        scale=0.1,
+        rotary=meta("", (kernels.bounds.max_context, rotary_size), torch.float32),
+        latent_norm=Norm(meta("", latent_size, torch.float32), None, 1e-6),
+        key_up=kernels.matrix(meta, "", (head_count, latent_size, key_size), format),
+        value_up=kernels.matrix(meta, "", (head_count, value_size, latent_size), format),
+    )
+
+
+def meta_recurrence(rule, head_count, key_head_count, key_size, value_size):
+    taps = meta("", (4, 2 * key_head_count * key_size + head_count * value_size), torch.float32)
+    by_head = meta("", head_count, torch.float32)
+    return Recurrence(
+        rule=rule,
+        head_count=head_count,
+        key_head_count=key_head_count,
+        key_size=key_size,
+        value_size=value_size,
+        taps=taps,
+        bias=taps[0] if rule == "mamba2" else None,
+        log_decay=by_head,
+        step_bias=by_head,
+        skip=by_head if rule == "mamba2" else None,
+    )
 
 
 def grouped_sigmoid(count):

@@ -52,9 +52,9 @@ def recurred(side, recurrence, chunks, channels, logits, states):
 def compare_recurrence(device, dtype, *, spike=0, repeated=False, longest=70, **form):
     """Mixed steps, a lone prompt and padded decodes. A chunk at position 0 finds NaN in its row."""
     steps = (
-        [(3, 0, 1), (0, 0, longest), (4, 1, 2), (1, 7, 9), (2, 0, 2)],
+        [(3, 0, 1), (0, 0, longest), (4, 1, 2), (1, 7, 1), (2, 0, 2)],
         [(2, 2, 32)],
-        [(4, 3, 8), (3, 1, 33), (2, 34, 1)],
+        [(3, 1, 33), (2, 34, 1)],
         [(0, longest, 1), (3, 34, 1), (5, 0, 1), (5, 0, 1)],
     )
 
@@ -72,7 +72,7 @@ def compare_recurrence(device, dtype, *, spike=0, repeated=False, longest=70, **
             assert out.isfinite().all()
             yield from (out[: 2 if chunks is steps[-1] else None], states[:5])
 
-    compare(work, bounds_for(dtype, max_tokens=max(longest, 32) + 14), device, TOLERANCES[dtype])
+    compare(work, bounds_for(dtype, max_tokens=max(longest, 32) + 6), device, TOLERANCES[dtype])
 
 
 def check_poisoned_sequences(device, dtype, rule):

@@ -145,7 +145,7 @@ def _long_tiling(bounds: Bounds, head_size: int) -> _Tiling:
         size = 64 if width <= 32 else 32 if width <= 128 else 16
         return _Tiling(rows=size, keys=size, warps=8, stages=3 if width <= 256 else 1)
     if width > 256:
-        return _Tiling(rows=32, keys=16, warps=8, stages=3)
+        return _Tiling(rows=32, keys=32, warps=8, stages=3)
     if width > 128:
         return _Tiling(rows=64, keys=32, warps=8, stages=3)
     return _Tiling(rows=128, keys=64, warps=8, stages=5 if bounds.kv_dtype == bounds.weight_dtype else 3)

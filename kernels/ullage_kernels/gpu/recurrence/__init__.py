@@ -1,1 +1,1 @@
-"""Recurrent layers: a convolution, then a recurrence by token for short chunks and by tile for long ones."""
+"""Recurrent layers: a convolution, then one step for each decode and tiles of tokens for each prompt."""

@@ -1,4 +1,4 @@
-"""The recurrence as matrix products over tiles of tokens, for prompts.
+"""The recurrence as matrix products over tiles of tokens, for chunks of more than one token.
 
 A tile has queries Q, keys K, values V and write strengths b, and starts from the state S. D[i, j] is the
 decay from token j to token i (0 if i < j), `since` the decay from the tile's start, and `until` that to its
@@ -20,13 +20,7 @@ from torch import Tensor
 
 from ullage_kernels.gpu import chunk_tiles, launch
 from ullage_kernels.gpu.chunk_tiles import locate
-from ullage_kernels.gpu.recurrence.rules import (
-    MOST_STEPWISE_TOKENS,
-    gates,
-    head_constants,
-    head_matrices,
-    normalized,
-)
+from ullage_kernels.gpu.recurrence.rules import gates, head_constants, head_matrices, normalized
 from ullage_kernels.operands import Batch, Recurrence
 from ullage_kernels.scratch import Scratch
 
@@ -106,7 +100,7 @@ def _prepare_tiles(
     """
     chunk, tile = locate(tl.program_id(0), chunk_starts, chunk_count, 1, _TILE_TOKENS)
     first, end = tl.load(chunk_starts + chunk), tl.load(chunk_starts + chunk + 1)
-    if (end - first <= MOST_STEPWISE_TOKENS) | (first + tile * _TILE_TOKENS >= end):
+    if (end - first == 1) | (first + tile * _TILE_TOKENS >= end):
         return
     key_head, places = tl.program_id(1), tl.arange(0, _TILE_TOKENS)
     tokens = (first + tile * _TILE_TOKENS + places[:, None]).to(tl.int64)
@@ -163,7 +157,7 @@ def _recur_by_tile(
 ) -> None:
     """Some columns of one head's state, through one chunk. The state and all sums stay in float32."""
     first, end = tl.load(chunk_starts + tl.program_id(0)), tl.load(chunk_starts + tl.program_id(0) + 1)
-    if end - first <= MOST_STEPWISE_TOKENS:
+    if end - first == 1:
         return
     head, places, elements = tl.program_id(1), tl.arange(0, _TILE_TOKENS), tl.arange(0, TILE_KEY)
     key_head = head // (HEADS // KEY_HEADS)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ullage_kernels.gpu.recurrence import chunked, convolution, stepwise
-from ullage_kernels.gpu.recurrence.rules import MOST_STEPWISE_TOKENS
 from ullage_kernels.operands import Batch, Recurrence
 from ullage_kernels.scratch import Scratch
 
@@ -28,8 +27,7 @@ def recur(
     convolved = scratch[_CONVOLVED]
     assert channels.numel() <= len(convolved)
     convolution.convolve(channels, recurrence, batch, states, convolved)
-    has_long_chunk = batch.longest_chunk > MOST_STEPWISE_TOKENS.value
-    if has_long_chunk:
+    if batch.longest_chunk > 1:
         chunked.recur(scratch, convolved, logits, recurrence, batch, states, out)
-    if len(channels) > batch.longest_chunk or not has_long_chunk:
+    if batch.longest_chunk == 1 or len(batch.chunk_starts) > 2:  # a lone prompt has no decode beside it
         stepwise.recur(convolved, logits, recurrence, batch, states, out)

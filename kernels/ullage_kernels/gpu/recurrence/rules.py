@@ -7,8 +7,6 @@ from torch import Tensor
 from ullage_kernels.gpu import launch
 from ullage_kernels.operands import Recurrence
 
-MOST_STEPWISE_TOKENS = tl.constexpr(8)  # a longer chunk goes to the chunked kernels
-
 
 def head_constants(recurrence: Recurrence, logits: Tensor) -> dict[str, int]:
     return {

@@ -1,17 +1,11 @@
-"""The recurrence a token at a time, for decodes and other short chunks: one read and one write of a state."""
+"""The recurrence for chunks of one token: one read and one write of each state."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ullage_kernels.gpu import launch
-from ullage_kernels.gpu.recurrence.rules import (
-    MOST_STEPWISE_TOKENS,
-    gates,
-    head_constants,
-    head_matrices,
-    normalized,
-)
+from ullage_kernels.gpu.recurrence.rules import gates, head_constants, head_matrices, normalized
 from ullage_kernels.operands import Batch, Recurrence
 
 _TILE_SIZE = 4096
@@ -74,36 +68,35 @@ def _recur_stepwise(
     TILE_VALUE: tl.constexpr,
 ) -> None:
     """A tile is `[heads, key, value]` of one chunk's state, in float32. Its columns depend on no others."""
-    first, end = tl.load(chunk_starts + tl.program_id(0)), tl.load(chunk_starts + tl.program_id(0) + 1)
-    if end - first > MOST_STEPWISE_TOKENS:
+    token = tl.load(chunk_starts + tl.program_id(0)).to(tl.int64)
+    if tl.load(chunk_starts + tl.program_id(0) + 1) > token + 1:
         return
-    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None, None]
-    rows = tl.arange(0, TILE_KEY)[None, :, None]
-    columns = tl.program_id(2) * TILE_VALUE + tl.arange(0, TILE_VALUE)[None, None, :]
+    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    rows = tl.arange(0, TILE_KEY)[None, :]
+    columns = tl.program_id(2) * TILE_VALUE + tl.arange(0, TILE_VALUE)[None, :]
     is_head = heads < HEADS
     is_key, is_value = is_head & (rows < KEY_SIZE), is_head & (columns < VALUE_SIZE)
     key_offsets, value_offsets = heads // (HEADS // KEY_HEADS) * KEY_SIZE + rows, heads * VALUE_SIZE + columns
 
-    places = matrices + tl.load(slots + first).to(tl.int64) * state_stride
-    places += (heads * KEY_SIZE + rows) * VALUE_SIZE + columns
-    state = tl.load(places, is_key & is_value & (tl.load(positions + first) > 0), 0.0)
-    rates, biases = tl.load(log_decay + heads, is_head, 0.0), tl.load(step_bias + heads, is_head, 0.0)
-    for step in range(end - first):
-        token = first.to(tl.int64) + step
-        channels = convolved + token * CHANNELS
-        query = tl.load(channels + key_offsets, is_key, 0.0).to(tl.float32)
-        key = tl.load(channels + KEY_HEADS * KEY_SIZE + key_offsets, is_key, 0.0).to(tl.float32)
-        value = tl.load(channels + 2 * KEY_HEADS * KEY_SIZE + value_offsets, is_value, 0.0).to(tl.float32)
-        log, strength = gates(logits + token * LOGIT_STRIDE + heads, is_head, rates, biases, IS_DELTA, HEADS)
+    places = matrices + tl.load(slots + token).to(tl.int64) * state_stride
+    places += ((heads * KEY_SIZE + rows) * VALUE_SIZE)[:, :, None] + columns[:, None, :]
+    in_state = is_key[:, :, None] & is_value[:, None, :]
+    state = tl.load(places, in_state & (tl.load(positions + token) > 0), 0.0)
+    channels = convolved + token * CHANNELS
+    query = tl.load(channels + key_offsets, is_key, 0.0).to(tl.float32)
+    key = tl.load(channels + KEY_HEADS * KEY_SIZE + key_offsets, is_key, 0.0).to(tl.float32)
+    value = tl.load(channels + 2 * KEY_HEADS * KEY_SIZE + value_offsets, is_value, 0.0).to(tl.float32)
+    rate, bias = tl.load(log_decay + heads, is_head, 0.0), tl.load(step_bias + heads, is_head, 0.0)
+    log, strength = gates(logits + token * LOGIT_STRIDE + heads, is_head, rate, bias, IS_DELTA, HEADS)
 
-        state *= tl.exp(log)
-        written = value
-        if IS_DELTA:
-            query, key = normalized(query, key, KEY_SIZE)
-            written -= tl.sum(state * key, 1, keep_dims=True)
-        state += key * (strength * written)
-        output = tl.sum(state * query, 1, keep_dims=True)
-        if skip is not None:
-            output += value * tl.load(skip + heads, is_head, 0.0)
-        tl.store(out + token * (HEADS * VALUE_SIZE) + value_offsets, output, is_value)
-    tl.store(places, state, is_key & is_value)
+    state *= tl.exp(log)[:, :, None]
+    written = value
+    if IS_DELTA:
+        query, key = normalized(query, key, KEY_SIZE)
+        written -= tl.sum(state * key[:, :, None], 1)
+    state += key[:, :, None] * (strength * written)[:, None, :]
+    tl.store(places, state, in_state)
+    output = tl.sum(state * query[:, :, None], 1)
+    if skip is not None:
+        output += value * tl.load(skip + heads, is_head, 0.0)
+    tl.store(out + token * (HEADS * VALUE_SIZE) + value_offsets, output, is_value)
