@@ -83,12 +83,21 @@ def test_requests_that_follow_one_another_come_to_share_a_system_prompt(new_engi
 
 
 @pytest.mark.parametrize("question_count", [10, 300])
-def test_requests_that_arrive_together_compute_a_system_prompt_once(new_engine, question_count):
+def test_requests_that_arrive_together_share_a_system_prompt(new_engine, question_count):
+    """If the second's turn comes after the first has passed the fork, it goes on from a rolling state."""
     engine, system = new_engine(), text(3000, 0)
     for seed in range(1, 13):
         engine.submit(system + text(question_count, seed))
     engine.finish()
-    assert computed_count(engine) <= 3000 + 12 * (question_count + 32)
+    assert computed_count(engine) <= 3000 + 12 * question_count + 11 * (3000 % 16) + 256
+
+
+def test_a_prompt_is_asked_to_save_at_the_fork_for_one_that_waits(new_engine):
+    engine, system = new_engine(), text(1000, 0)
+    engine.submit(system + text(3000, 1))
+    second = engine.submit(system + text(300, 2))
+    engine.finish()
+    assert second.cached_count == 992
 
 
 def test_if_the_first_has_passed_the_fork_the_second_saves_there_for_the_rest(new_engine):
@@ -135,6 +144,17 @@ def test_saved_states_cause_no_preemption_and_delay_no_reply(new_engine):
     assert any(plan.saves for plan in engine.plans)
     assert engine.scheduler.occupancy().preemption_count == 0
     assert all(call.token_steps[-1] - call.token_steps[0] == 999 for call in calls)
+
+
+@pytest.mark.parametrize("spare_count", range(4))
+def test_a_save_in_flight_leaves_a_block_for_the_next_step(spare_count):
+    """The first save is due when the two hold 16 blocks each, and the next step needs another."""
+    engine = Engine(
+        overlap=True, blocks=32 + STATE_BLOCKS + spare_count, recurrent=RecurrentGroup(STATE_BLOCKS)
+    )
+    calls = [engine.submit(prompt_count, 200) for prompt_count in (100, 98)]
+    engine.finish()
+    assert all(call.token_steps[-1] - call.token_steps[0] == 199 for call in calls)
 
 
 def test_a_hit_is_admitted_although_its_new_blocks_need_the_states_pages(new_engine):
