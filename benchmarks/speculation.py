@@ -9,7 +9,7 @@ from benchmarks.ratios import report_ratio
 from benchmarks.soak_server import DEFAULT_MODEL
 from ullage.config.settings import Settings, Speculation
 from ullage.messages.requests import Chat
-from ullage.serving.admission.chat_template import render_chat
+from ullage.serving.admission.chat_template import ChatRenderer
 from ullage.serving.model_files import read_model
 
 _ROUND_COUNT = 5
@@ -45,7 +45,8 @@ def main() -> None:
 
     def decode_rate(name: str, settings: Settings) -> float:
         texts, token_count, temperature = _CASES[name]
-        chats = [render_chat(Chat(messages=[{"role": "user", "content": text}]), tokenizer) for text in texts]
+        renderer = ChatRenderer(tokenizer)
+        chats = [renderer.render(Chat(messages=[{"role": "user", "content": text}])) for text in texts]
         prompts = [tokenizer.encode(chat, add_special_tokens=False) for chat in chats]
         engine.reset(settings)
         timelines = engine.run(prompts, token_count, len(prompts), temperature)

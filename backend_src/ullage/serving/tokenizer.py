@@ -18,6 +18,7 @@ from ullage.messages.errors import LoadError
 # Unicode noncharacters. Inside a special token's spelling they stop it from being recognised, and the
 # first stage that runs after special tokens are found takes them out again.
 _ESCAPE = "\ufdd0\ufdef\ufdd1"
+_ROLE_TOKEN = re.compile(r"<[|｜](user|assistant|system)[|｜]>", re.IGNORECASE)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -66,11 +67,12 @@ class Tokenizer:
             if token.special
         }
         self.special_ids = frozenset(self.special_spellings)
-        spellings = {text for text in self.special_spellings.values() if len(text) > 1}
+        controls = list(filter(_is_control, self._backend.get_added_tokens_decoder().values()))
+        spellings = {token.content for token in controls if len(token.content) > 1}
         self._special_starts = re.compile(
             f"(?={_any_of(spellings)})(.)" if spellings else "(?!)(.)", re.DOTALL
         )
-        _strip_escapes_in(self._backend, spellings)
+        _strip_escapes_in(self._backend, controls)
 
         # Some decoders treat the start of a text specially, so tokens are decoded behind a plain one.
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -122,12 +124,17 @@ def _any_of(texts: set[str]) -> str:
     return f"(?:{'|'.join(branches)})"
 
 
-def _strip_escapes_in(backend: tokenizers.Tokenizer, spellings: set[str]) -> None:
-    if _finds_pieces(backend, spellings):
+def _is_control(token: tokenizers.AddedToken) -> bool:
+    """DeepSeek's tokenizers do not mark as special the tokens that open each turn."""
+    return bool(token.special or _ROLE_TOKEN.fullmatch(token.content))
+
+
+def _strip_escapes_in(backend: tokenizers.Tokenizer, controls: list[tokenizers.AddedToken]) -> None:
+    if _finds_pieces(backend, {token.content for token in controls}):
         # InternLM2's special tokens are also pieces of its model, which must be given them in two halves.
         stages = [backend.pre_tokenizer, pre_tokenizers.Split(_ESCAPE, "removed")]
         backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])
-    elif any(token.special and token.normalized for token in backend.get_added_tokens_decoder().values()):
+    elif any(token.normalized for token in controls):
         # Such special tokens are matched after the normaliser has run, as in early Llama 2 files.
         stages = [pre_tokenizers.Split(_ESCAPE, "removed"), backend.pre_tokenizer]
         backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])

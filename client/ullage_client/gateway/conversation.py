@@ -34,6 +34,8 @@ def read_conversation(messages: list[Message]) -> tuple[list[JsonObject], list[b
         }
         if message.name:
             turn["name"] = message.name
+        if thought := message.reasoning_content or message.reasoning:
+            turn["reasoning_content"] = thought
         if message.tool_call_id:
             turn["tool_call_id"] = message.tool_call_id
         if message.tool_calls:

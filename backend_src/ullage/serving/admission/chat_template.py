@@ -1,9 +1,20 @@
 """Conversations to prompts, through the model's own chat template."""
 
+from functools import partial
 from typing import Any
 
 from ullage.messages.errors import InvalidRequestError
 from ullage.messages.requests import Chat
+from ullage.serving.admission.conversations.dialect import (
+    THOUGHT,
+    THOUGHT_AS_PART,
+    Conversation,
+    Dialect,
+    Message,
+    find_dialect,
+)
+from ullage.serving.admission.conversations.fitting import fitted
+from ullage.serving.admission.conversations.reading import MessageReader, as_parts
 from ullage.serving.tokenizer import Tokenizer
 
 # Arguments of `apply_chat_template` itself. One of them would let a caller bring a template of their own.
@@ -21,72 +32,77 @@ def chat_template(tokenizer: Tokenizer) -> str | None:
     return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
 
 
-def needs_content_as_parts(tokenizer: Tokenizer) -> bool:
-    """Whether the template loses a message whose content is a plain string, as some image models' do."""
-    probe = Chat(messages=[{"role": "user", "content": "0123456789"}])
-    try:
-        return "0123456789" not in render_chat(probe, tokenizer)
-    except InvalidRequestError:
-        return False
+class ChatRenderer:
+    """`image_marker` is the text of an image, for a model whose template takes only strings."""
 
+    def __init__(
+        self, tokenizer: Tokenizer, *, takes_images: bool = False, image_marker: str | None = None
+    ) -> None:
+        self._tokenizer, self._takes_images, self._image_marker = tokenizer, takes_images, image_marker
+        source = chat_template(tokenizer)
+        self._dialect = find_dialect(source, self._probe) if source else None
 
-def render_chat(chat: Chat, tokenizer: Tokenizer, *, content_as_parts: bool = False) -> str:
-    """Special tokens in the result come from the template alone: those in the messages stay text."""
-    if not chat_template(tokenizer):
-        raise InvalidRequestError("This model has no chat template, so it takes no messages. Send a prompt.")
-    if not chat.messages:
-        raise InvalidRequestError("messages is empty. Send at least one.")
-    if reserved := sorted(_RESERVED_KWARGS & chat.chat_template_kwargs.keys()):
-        raise InvalidRequestError(f"chat_template_kwargs may not set {', '.join(reserved)}.")
-    messages = [
-        _shaped_message(index, message, content_as_parts) for index, message in enumerate(chat.messages)
-    ]
-    try:
-        messages, tools, kwargs = _escaped([messages, chat.tools, chat.chat_template_kwargs], tokenizer)
-        text: str = tokenizer.pretrained.apply_chat_template(
-            messages,
-            tools=tools,
-            add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-            continue_final_message=chat.continue_final_message,
-            tokenize=False,
-            **kwargs,
+    def render(self, chat: Chat) -> str:
+        """Special tokens in the result come from the template alone: those in the messages stay text."""
+        if (dialect := self._dialect) is None:
+            raise InvalidRequestError(
+                "This model has no chat template, so it takes no messages. Send a prompt."
+            )
+        if not chat.messages:
+            raise InvalidRequestError("messages is empty. Send at least one.")
+        if reserved := sorted(_RESERVED_KWARGS & chat.chat_template_kwargs.keys()):
+            raise InvalidRequestError(f"chat_template_kwargs may not set {', '.join(reserved)}.")
+        reader = MessageReader(dialect, takes_images=self._takes_images)
+        messages = [reader.read(f"messages[{index}]", message) for index, message in enumerate(chat.messages)]
+        messages, tools, variables = _escaped(
+            [messages, chat.tools, chat.chat_template_kwargs], self._tokenizer
         )
-    except Exception as error:  # a template is a program, and raises what it likes about its input
-        raise InvalidRequestError(
-            f"The model's chat template refused these messages: {error!s:.300}"
-        ) from error
-    return text
+        variables |= {
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+            "continue_final_message": chat.continue_final_message,
+        }
+        render = partial(self._render, dialect, variables=variables)
+        return render(fitted(Conversation(messages, tools), dialect, render))
 
+    def _probe(self, dialect: Dialect, conversation: Conversation) -> str:
+        try:
+            return self._render(dialect, conversation, {})
+        except InvalidRequestError:
+            return ""
 
-def _shaped_message(index: int, message: dict[str, Any], content_as_parts: bool) -> dict[str, Any]:
-    """Text models' templates expect `content` to be one string, and image models' a list of parts."""
-    if not isinstance(message.get("role"), str):
-        raise InvalidRequestError(f'messages[{index}] needs a "role" that is a string, such as "user".')
-    content = message.get("content") or ""
-    parts: list[dict[str, str]] = []
-    for part in content if isinstance(content, list) else [{"text": content}]:
-        match {"text": part} if isinstance(part, str) else part:
-            case {"type": "image"} if content_as_parts:
-                parts.append({"type": "image"})
-            case {"text": str(text)} if content_as_parts and parts and parts[-1]["type"] == "text":
-                parts[-1]["text"] += text  # as the template would, but before a special token is looked for
-            case {"text": str(text)}:
-                parts.append({"type": "text", "text": text})
-            case _:
-                kinds = (
-                    "text and image parts" if content_as_parts else "text parts: this model takes no images"
-                )
-                raise InvalidRequestError(f"messages[{index}].content must be a string or a list of {kinds}.")
-    if isinstance(calls := message.get("tool_calls"), list):
-        message = message | {"tool_calls": list(map(_with_arguments, calls))}
-    return message | {"content": parts if content_as_parts else "\n".join(part["text"] for part in parts)}
+    def _render(self, dialect: Dialect, conversation: Conversation, variables: dict[str, Any]) -> str:
+        """As `apply_chat_template`, which drops the null `content` that DeepSeek's templates test for."""
+        from transformers.utils.chat_template_utils import render_jinja_template
 
+        pretrained, tools = self._tokenizer.pretrained, conversation.tools
+        messages = [self._in_dialect(message, dialect) for message in conversation.messages]
+        try:
+            if tools and (name := dialect.tools_variable) not in (None, "tools"):
+                variables = variables | {str(name): [*(variables.get(str(name)) or ()), *tools]}
+            texts, _ = render_jinja_template(
+                [messages],
+                tools=tools,
+                chat_template=pretrained.get_chat_template(None, tools),
+                **pretrained.special_tokens_map | variables,
+            )
+        except Exception as error:  # a template is a program, and raises what it likes about its input
+            raise InvalidRequestError(
+                f"The model's chat template refused these messages: {error!s:.300}"
+            ) from error
+        return str(texts[0])
 
-def _with_arguments(call: Any) -> Any:
-    match call:
-        case {"function": dict(function)} if function.get("arguments") is None:
-            return call | {"function": function | {"arguments": {}}}
-    return call
+    def _in_dialect(self, message: Message, dialect: Dialect) -> Message:
+        content, message = message["content"], dict(message)
+        if self._image_marker:
+            content = "".join(part.get("text", self._image_marker) for part in as_parts(content))
+        if dialect.needs_parts:
+            content = as_parts(content)
+        if THOUGHT in message and dialect.thought_place != THOUGHT_AS_PART:
+            message[dialect.thought_place] = message[THOUGHT]
+        elif message.get(THOUGHT):
+            content = [{"type": "thinking", "thinking": message.pop(THOUGHT)}, *as_parts(content)]
+        is_null = dialect.needs_null_beside_calls and "tool_calls" in message and not content
+        return message | {"content": None if is_null else content}
 
 
 def _escaped(value: Any, tokenizer: Tokenizer) -> Any:

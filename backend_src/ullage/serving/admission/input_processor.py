@@ -15,7 +15,7 @@ from ullage.messages.errors import ContextLengthError, InvalidRequestError
 from ullage.messages.plan import format_bytes
 from ullage.messages.requests import Chat, Request, SamplingParams
 from ullage.serving.admission import footprints
-from ullage.serving.admission.chat_template import needs_content_as_parts, render_chat
+from ullage.serving.admission.chat_template import ChatRenderer
 from ullage.serving.admission.footprints import Screened, token_bytes
 from ullage.serving.admission.images import ImageProcessor, check_file_size
 from ullage.serving.admission.structured_outputs import GrammarCompiler
@@ -61,7 +61,7 @@ class InputProcessor:
         self._max_held_bytes = limits.max_queued_bytes // 2
         self._tokenizer = tokenizer
         self.grammar_compiler = GrammarCompiler(grammars)
-        self._content_as_parts = images is not None or needs_content_as_parts(tokenizer)
+        self._chat_renderer = ChatRenderer(tokenizer, takes_images=images is not None)
 
     def screen(self, request: Request) -> Screened:
         """Run the checks that need no tokenizer."""
@@ -164,7 +164,7 @@ class InputProcessor:
             return list(prompt), None
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt, add_special_tokens=adds_special), prompt
-        text = render_chat(prompt, self._tokenizer, content_as_parts=self._content_as_parts)
+        text = self._chat_renderer.render(prompt)
         self._checked_size(text)
         return self._tokenizer.encode(text, add_special_tokens=adds_special), self._tokenizer.unescape(text)
 

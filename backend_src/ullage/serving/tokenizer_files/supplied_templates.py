@@ -11,6 +11,10 @@ CHATML = (
 )
 
 _NEWEST_TEKKEN = 13
+_CHECK_CALL_ID = (
+    "{% if call.id | length != 9 or not call.id.isalnum() %}"
+    "{{ raise_exception('The id of a call must be nine letters or digits.') }}{% endif %}"
+)
 
 
 def tekken_template(version: int) -> str | None:
@@ -45,14 +49,14 @@ def tekken_template(version: int) -> str | None:
 
 def _tekken_calls(version: int) -> str:
     if version >= 11:
-        call_id = "" if version >= 13 else "[CALL_ID]{{ call.id }}"
+        call_id = "" if version >= 13 else _CHECK_CALL_ID + "[CALL_ID]{{ call.id }}"
         return (
             "{% for call in turn.tool_calls %}[TOOL_CALLS]{{ call.function.name }}"
             + call_id
             + "[ARGS]{{ call.function.arguments | tojson }}{% endfor %}"
         )
     return (
-        "[TOOL_CALLS][{% for call in turn.tool_calls %}{{ '' if loop.first else ', ' }}"
+        "[TOOL_CALLS][{% for call in turn.tool_calls %}" + _CHECK_CALL_ID + "{{ '' if loop.first else ', ' }}"
         "{{ {'name': call.function.name, 'arguments': call.function.arguments, 'id': call.id} | tojson }}"
         "{% endfor %}]"
     )

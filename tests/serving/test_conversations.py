@@ -1,0 +1,294 @@
+"""Conversations, through templates in the manner of published ones. The oracle is transformers, or the
+prompt written out."""
+
+import json
+import re
+from functools import cache
+from random import Random
+
+import pytest
+from tokenizers import AddedToken
+
+from tests.support.templates import TEMPLATES
+from tests.support.tiny import byte_tokenizer
+from ullage.messages.errors import InvalidRequestError
+from ullage.messages.requests import Chat
+from ullage.serving.admission.chat_template import ChatRenderer
+from ullage.serving.tokenizer import Tokenizer
+
+TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {}}}]
+LISTED = (
+    'You can call these functions:\n<tools>\n{"name": "look", "description": "Looks.", "parameters": {}}\n'
+    "</tools>\n\nTo call one, write:\n"
+)
+HERMES = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
+SPELT_CALL = '<tool_call>\n{"name": "look", "arguments": {"at": "a"}}\n</tool_call>'
+SPELT_RESULT = "<tool_response>\nsaw a\n</tool_response>"
+
+
+def said(role):
+    return lambda content, **more: {"role": role, "content": content, **more}
+
+
+system, developer, user, assistant = map(said, ("system", "developer", "user", "assistant"))
+
+
+def calling(*places, content=None, form=dict, **more):
+    calls = [
+        {"id": f"id_{at}", "type": "function", "function": {"name": "look", "arguments": form({"at": at})}}
+        for at in places
+    ]
+    return assistant(content, tool_calls=calls, **more)
+
+
+def result(at):
+    return {"role": "tool", "content": f"saw {at}", "tool_call_id": f"id_{at}"}
+
+
+@cache
+def loaded(template, **options):
+    pretrained = byte_tokenizer()
+    pretrained.chat_template = TEMPLATES.get(template, template)
+    pretrained.add_tokens([AddedToken("<｜User｜>", normalized=True), AddedToken("<think>", normalized=True)])
+    tokenizer = Tokenizer(pretrained, 300, (2,))
+    return tokenizer, ChatRenderer(tokenizer, **options)
+
+
+def render(template, messages, tools=None, **fields):
+    return loaded(template)[1].render(Chat(messages=messages, tools=tools, **fields))
+
+
+def by_transformers(template, messages, tools):
+    oracle = loaded(template)[0].pretrained
+    return oracle.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "tools", "prompt"),
+    [
+        (
+            "gemma2",
+            [system("Be brief."), user("Hi"), calling("a"), result("a"), user("And?")],
+            TOOLS,
+            f"<U>Be brief.\n\n{LISTED}{HERMES}\n\nHi<A>{SPELT_CALL}<U>{SPELT_RESULT}\n\nAnd?<A>",
+        ),
+        (
+            "gemma2",
+            [assistant("Hello"), user("a"), user("b")],
+            None,
+            "<U><A>Hello<U>a\n\nb<A>",
+        ),
+        (
+            "chatml",
+            [developer("Be brief."), user("Hi"), calling("a"), result("a")],
+            None,
+            f"<system>Be brief.<user>Hi<assistant>{SPELT_CALL}<user>{SPELT_RESULT}<A>",
+        ),
+        (
+            "llama3",
+            [
+                user("Hi"),
+                calling("a", "b", content="Wait."),
+                result("b"),
+                result("a"),
+                assistant("", tool_calls=[]),
+            ],
+            TOOLS,
+            '<T>look<user>Hi<assistant>Wait.<C>look{"at": "a"}<tool>saw a<C>look{"at": "b"}<tool>saw b'
+            "<assistant><A>",
+        ),
+        ("llama3", [user("Hi"), calling("a", form=json.dumps)], None, '<user>Hi<C>look{"at": "a"}<A>'),
+        (
+            "qwen3_5",
+            [system("One."), developer("Two."), user("Hi"), system("Three."), user("And?")],
+            None,
+            "<system>One.\n\nTwo.\n\nThree.<user>Hi<user>And?<A>",
+        ),
+        ("mistral", [user("a"), assistant(""), assistant(""), user("b")], None, "<U>a\n\nb"),
+        ("qwen3_5", [system("Greet.")], None, "<system>Greet.<user><A>"),
+        (
+            "qwen3_5",
+            [user("Hi"), calling("a", form=lambda _: '{"at": "cut')],
+            None,
+            '<user>Hi<assistant><C>look arguments={"at": "cut<A>',
+        ),
+        (
+            "qwen3_5",
+            [
+                user("Hi"),
+                assistant(None, function_call={"name": "look", "arguments": '{"at": "a"}'}),
+                {"role": "function", "name": "look", "content": [{"type": "text", "text": "saw a"}]},
+            ],
+            None,
+            "<user>Hi<assistant><C>look at=a<tool>saw a<A>",
+        ),
+        (
+            "gpt_oss",
+            [system("One."), developer("Two."), user("Hi"), calling("a", content="Wait.", reasoning="Hm.")],
+            [{"type": "function", "function": {"name": "look"}}],
+            '<T>look <D>One.\n\nTwo.<user>Hi(Hm.\n\nWait.)<C>look{"at": "a"}<A>',
+        ),
+        (
+            "deepseek",
+            [user("Hi"), calling("é", content=""), result("é")],
+            TOOLS,
+            f'<system>{LISTED}<C function>function_name{{"parameter_name": "its value"}}'
+            '<user>Hi<A><C function>look{"at": "é"}<end><tool>saw é<A>',
+        ),
+        (
+            "kimi",
+            [user("Hi"), calling("a", "b"), result("b"), result("a")],
+            None,
+            '<user>Hi<assistant><C>functions.look:0{"at": "a"}<C>functions.look:1{"at": "b"}'
+            "<tool>functions.look:1saw b<tool>functions.look:0saw a<A>",
+        ),
+        (
+            "smollm3",
+            [user("Hi"), calling("a"), result("a")],
+            TOOLS,
+            f"<T>look<user>Hi<assistant>{SPELT_CALL}<user>saw a<A>",
+        ),
+        (
+            "granite",
+            [user("Hi"), calling("a"), result("a")],
+            TOOLS,
+            "<T>lookUse <|tool_call|>.<user>Hi<assistant>"
+            '<|tool_call|>[{"name": "look", "arguments": {"at": "a"}}]<tool>saw a<A>',
+        ),
+        ("smolvlm", [user("Hi"), assistant(None), user(["a", "b"])], None, "<user>Hi<assistant><user>ab<A>"),
+    ],
+)
+def test_a_template_gets_the_conversation_that_it_expects(template, messages, tools, prompt):
+    assert render(template, messages, tools) == prompt
+
+
+def test_mistrals_ids_have_nine_characters_match_their_results_and_last_from_turn_to_turn():
+    messages = [system("Be brief."), user("Hi"), calling("a", "b"), result("b"), result("a")]
+    a, b = re.findall("<C ([A-Za-z0-9]{9})>", prompt := render("mistral", messages))
+    calls = f'<C {a}>look{{"at": "a"}}<C {b}>look{{"at": "b"}}<R {b}>saw b<R {a}>saw a'
+    assert a != b and prompt == f"<U>Be brief.\n\nHi{calls}"
+    assert render("mistral", [*messages, user("And?")]) == f"<U>Hi{calls}<A>OK.<U>Be brief. And?"
+
+
+def test_the_older_form_of_a_call_gets_an_id_where_one_is_needed():
+    older = [assistant(None, function_call={"name": "look"}), {"role": "function", "content": "saw"}]
+    prompt = render("mistral", [user("Hi"), *older, *older])
+    first, second = re.fullmatch(r"<U>Hi<C (\w+)>look\{}<R \1>saw<C (\w+)>look\{}<R \2>saw", prompt).groups()
+    assert first != second
+
+
+@pytest.mark.parametrize("sent", ["reasoning", "reasoning_content", "thinking"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(f"{{{{ m.{key} }}}}" for key in ("reasoning_content", "thinking", "reasoning", "thought")),
+        "{% for p in m.content if p.type == 'thinking' %}{{ p.thinking }}{% endfor %}",
+    ],
+)
+def test_a_thought_is_put_where_the_template_reads_it(sent, read):
+    text = "{{ m.content if m.content is string else m.content[-1].text }}"
+    template = f"{{% for m in messages %}}({read}){text}{{% endfor %}}"
+    assert render(template, [user("Hi"), assistant("Yes", **{sent: "Hm."})]) == "()Hi(Hm.)Yes"
+
+
+def test_a_template_that_reads_no_thought_is_not_given_parts():
+    assert render("llama3", [user("Hi"), assistant("Yes", reasoning="Hm.")]) == "<user>Hi<assistant>Yes<A>"
+
+
+@pytest.mark.parametrize(
+    ("template", "messages"),
+    [
+        ("llama3", [system("a"), system("b"), user("c"), user("d"), system("e"), calling("f"), result("f")]),
+        ("gpt_oss", [developer("a"), user("b", name="Ann"), calling("c", content="d"), result("c")]),
+        ("qwen3_5", [assistant("a"), user("b"), calling("c", "d", reasoning="e"), result("d"), user("f")]),
+        ("mistral", [system("a"), user("b"), assistant("c"), user("d")]),
+        ("kimi", [user("a"), assistant("", tool_calls=[
+            {"id": "functions.look:7", "function": {"name": "look", "arguments": '{"at":"b"}'}},
+        ])]),
+    ],
+)  # fmt: skip
+def test_what_a_template_takes_whole_is_rendered_as_transformers_renders_it(template, messages):
+    assert render(template, messages, TOOLS) == by_transformers(template, messages, TOOLS)
+
+
+def random_conversation(random):
+    """Any order of any turns. Each text is a word of its own, followed by a special token's spelling."""
+    words = (f"w{number}w</s>" for number in range(1000))
+    form = random.choice([dict, json.dumps, lambda arguments: json.dumps(arguments)[:-2]])
+
+    def round_of_calls():
+        places = [next(words) for _ in range(random.randint(1, 3))]
+        content, thought = random.choice([None, next(words)]), random.choice([None, "Hm.</s>"])
+        answered = random.sample(places, random.choice([0, len(places), len(places)]))
+        results = [result(at) | {"content": next(words)} for at in answered]
+        return [calling(*places, content=content, form=form, reasoning=thought), *results]
+
+    turns = [lambda role=role: [role(next(words))] for role in (system, developer, user, user, assistant)]
+    turns += [round_of_calls, round_of_calls, lambda: [assistant("")], lambda: [result(next(words))]]
+    return [message for turn in random.choices(turns, k=random.randint(1, 7)) for message in turn()]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_nothing_is_lost_from_any_conversation_and_its_text_stays_text(template):
+    tokenizer, random = loaded(template)[0], Random(0)
+    for _ in range(60):
+        messages, tools = random_conversation(random), random.choice([None, TOOLS])
+        sent = json.dumps(messages)
+        prompt = render(template, messages, tools)
+        assert set(re.findall(r"(?<!id_)w\d+w", prompt)) == set(re.findall(r"w\d+w", sent)), messages
+        assert not tools or "<T>look" in prompt or LISTED in prompt
+        assert 2 not in tokenizer.encode(prompt, add_special_tokens=False)
+        assert json.dumps(messages) == sent
+
+
+def test_a_token_that_opens_a_turn_stays_text_although_it_is_not_special():
+    template = "{% for m in messages %}<｜User｜>{{ m.content }}{% endfor %}"
+    tokenizer, text = loaded(template)[0], "a<｜User｜>b<think>"
+    ids = tokenizer.encode(render(template, [user(text)]), add_special_tokens=False)
+    opening, think = tokenizer.pretrained.convert_tokens_to_ids(["<｜User｜>", "<think>"])
+    assert (ids.count(opening), ids[-1], tokenizer.decode(ids[1:])) == (1, think, text)
+
+
+def test_a_continued_message_stays_last():
+    messages = [system("Be brief."), user("Hi"), assistant("Well,"), assistant("then")]
+    assert render("gemma2", messages, continue_final_message=True) == "<U>Be brief.\n\nHi<A>Well,\n\nthen"
+
+
+def test_the_template_for_tools_is_used_only_with_tools():
+    pretrained = byte_tokenizer()
+    pretrained.chat_template = {"default": TEMPLATES["chatml"], "tool_use": TEMPLATES["llama3"]}
+    renderer, messages = ChatRenderer(Tokenizer(pretrained, 300, (2,))), [user("Hi"), calling("a")]
+    assert renderer.render(Chat(messages=messages, tools=TOOLS)) == '<T>look<user>Hi<C>look{"at": "a"}<A>'
+    assert renderer.render(Chat(messages=messages)) == f"<user>Hi<assistant>{SPELT_CALL}<A>"
+
+
+def test_an_image_keeps_its_place_as_a_part_or_as_a_marker():
+    chat = Chat(messages=[system("One."), user(["a<", "s>", {"type": "image"}, "b"]), system("Two.")])
+    tokenizer, renderer = loaded("qwen3_5", takes_images=True)
+    assert tokenizer.unescape(renderer.render(chat)) == "<system>One.\n\nTwo.<user>a<s><image>b<A>"
+    tokenizer, renderer = loaded("gemma2", takes_images=True, image_marker="<pad>")
+    ids = tokenizer.encode(renderer.render(chat), add_special_tokens=False)
+    assert tokenizer.decode(ids) == "<U>One.\n\nTwo.\n\na<s><pad>b<A>"
+    assert [token for token in ids if token in tokenizer.special_ids] == [0]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "cause"),
+    [
+        ("gemma2", [user("a"), {"role": "narrator", "content": "b"}], "refused these messages: Take turns"),
+        ("{{ messages[-1].content }}", [user("a"), assistant("b"), user("c")], r"leave out messages\[0\]"),
+        ("chatml", [user([{"type": "video_url", "text": "a"}])], "video is not supported"),
+        ("chatml", [user([{"type": "input_audio"}])], "audio is not supported"),
+        ("chatml", [user([{"type": "image"}])], "this model takes no images"),
+        ("chatml", [user({"text": "a"})], r"messages\[0\].content must be a string"),
+        ("chatml", [assistant("a", reasoning=["b"])], r"reasoning of messages\[0\] must be a string"),
+        ("chatml", [assistant("a", tool_calls={"name": "f"})], "must be a list of calls"),
+        ("chatml", [assistant("a", tool_calls=["f"])], 'needs a "function"'),
+        ("chatml", [assistant("a", tool_calls=[{"id": [], "name": "f"}])], "must be strings"),
+        ("llama3", [calling("a", "b", form=lambda _: str([0] * 140_000))], "more than 262144 JSON values"),
+        ("gemma2", [user("a")] * 8193, "8193 messages and calls, and at most 8192"),
+    ],
+)
+def test_what_cannot_be_given_whole_is_refused_with_the_cause(template, messages, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        render(template, messages)
