@@ -11,8 +11,8 @@ from tests.kernels.test_cpu_kernels import (
     both,
     build,
     each_format,
-    reserve,
     stored,
+    stored_stack,
 )
 from ullage_kernels.operands import Experts, Router
 
@@ -38,11 +38,11 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def routed(kernels, x, values, selection_bias, options):
+def routed(kernels, x, values, selection_bias, options, logit_bias=None):
     """Each token's ids and weights, after checking that nothing was written around them."""
     options = dict(options)
     bias = selection_bias if options.pop("biased", False) else None
-    router = Router(matrix=stored(kernels, values), selection_bias=bias, **options)
+    router = Router(matrix=stored(kernels, values, logit_bias), selection_bias=bias, **options)
     kernels.reserve_scratch(router)
     ids = torch.full((len(x) + 2, router.top_k), -7, dtype=torch.int32)
     weights = ids.float()
@@ -61,6 +61,13 @@ def test_routing_matches_the_reference(router, tied):
         x, values = torch.eye(70, 45), torch.randint(-1, 2, (count, 45)).float()
         bias = torch.randint(2, (count,)) / 8
     actual, expected = (routed(kernels, x, values, bias, options) for kernels in both())
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=0)
+
+
+def test_a_routers_bias_and_expert_scales_match_the_reference():
+    x, values, bias, scales = torch.randn(70, 45), torch.randn(9, 45) / 5, torch.randn(9), torch.rand(9)
+    options = {"top_k": 3, "scoring": "softmax", "renormalize": True, "expert_scales": scales}
+    actual, expected = (routed(kernels, x, values, None, options, bias) for kernels in both())
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=0)
 
 
@@ -83,15 +90,12 @@ def random_weights(count, width, units):
     return torch.randn(count, 2 * units, width) / width**0.5, torch.randn(count, width, units) / units**0.5
 
 
-def stored_experts(kernels, weights, top_k, format, activation="silu"):
-    stacks = []
-    for values, gated in zip(weights, (True, False), strict=True):
-        stacks.append(kernels.matrix(reserve, "w", tuple(values.shape), format, gated=gated))
-        for expert, rows in enumerate(values):
-            kernels.store(stacks[-1].of_expert(expert), 0, rows)
-    experts = Experts(
-        count=len(weights[0]), top_k=top_k, gate_up=stacks[0], down=stacks[1], activation=activation
+def stored_experts(kernels, weights, top_k, format, activation="silu", biases=(None, None)):
+    gate_up = stored_stack(
+        kernels, weights[0], format, biases[0], gated=weights[0].shape[1] > weights[1].shape[2]
     )
+    down = stored_stack(kernels, weights[1], format, biases[1])
+    experts = Experts(count=len(weights[0]), top_k=top_k, gate_up=gate_up, down=down, activation=activation)
     kernels.reserve_scratch(experts)
     return experts
 
@@ -122,6 +126,20 @@ def test_experts_match_the_reference(format, count, top_k, width, units, activat
     for ids, shares in *cases, same_experts:
         x = torch.randn(len(ids), width)
         actual, expected = (mixed(kernels, x, experts, ids, shares) for kernels, experts in sets)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3 if format.scaled else 2e-5)
+
+
+@each_format
+@pytest.mark.parametrize(
+    ("activation", "rows"), [("clamped_swiglu", 42), ("relu2", 21)], ids=["gated", "ungated"]
+)
+def test_experts_with_biases_match_the_reference(format, activation, rows):
+    gate_up, down = random_weights(5, 45, 21)
+    weights, biases = (gate_up[:, :rows], down), (torch.randn(5, rows), torch.randn(5, 45))
+    sets = [(each, stored_experts(each, weights, 2, format, activation, biases)) for each in both()]
+    for token_count in 1, 40:
+        x, choices = torch.randn(token_count, 45), uneven_choices(token_count, 5, 2)
+        actual, expected = (mixed(kernels, x, experts, *choices) for kernels, experts in sets)
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3 if format.scaled else 2e-5)
 
 

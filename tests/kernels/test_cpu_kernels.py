@@ -10,7 +10,7 @@ import torch
 from ullage_kernels.cpu.kernels import CpuKernels
 from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.interface import Bounds
-from ullage_kernels.operands import Attention, Batch, Norm, PagedCache
+from ullage_kernels.operands import Batch, Norm
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 BOUNDS = Bounds(
@@ -64,6 +64,37 @@ def stored(kernels, values, bias=None, gated=False, format=FORMATS["bfloat16"]):
     return matrix
 
 
+def stored_stack(kernels, values, format, bias=None, gated=False):
+    stack = kernels.matrix(reserve, "w", tuple(values.shape), format, bias=bias is not None, gated=gated)
+    for index, rows in enumerate(values):
+        kernels.store(stack.of_expert(index), 0, rows)
+    if bias is not None:
+        stack.bias.copy_(bias)
+    return stack
+
+
+def batch_of(chunks, axis_count=1):
+    """From chunks of (slot, begin, end)."""
+    lengths = [end - begin for _, begin, end in chunks]
+    positions = torch.cat([torch.arange(begin, end) for _, begin, end in chunks])
+    turns = positions[:, None] * torch.tensor([3, 5, 11])[:axis_count] % BOUNDS.max_context
+    return Batch(
+        torch.cat([torch.full((end - begin,), slot) for slot, begin, end in chunks]).int(),
+        positions.int(),
+        turns.squeeze(1).int(),
+        torch.tensor([0, *itertools.accumulate(lengths)]).int(),
+        max(lengths),
+    )
+
+
+def chunkings(length):
+    """Thread counts, each with steps whose last chunks take slot 0 to `length`, at times beside another."""
+    for thread_count, sizes in (1, [1]), (2, [1, 2, 3, 5, 17, 1, 64]), (3, [4, 1, 255]):
+        ends = itertools.takewhile(lambda end: end < length, itertools.accumulate(itertools.cycle(sizes)))
+        spans = enumerate(itertools.pairwise([0, *ends, length]))
+        yield thread_count, [[(1, 0, 7)] * (step % 3 == 2) + [(0, *span)] for step, span in spans]
+
+
 def product(kernels, x, matrix, activation=None):
     """The kernel's output, after checking that it wrote nothing around it."""
     fenced = torch.full((len(x) + 2, matrix.rows // (2 if matrix.gated else 1)), 7.0)
@@ -87,12 +118,33 @@ def test_linear_matches_the_reference(format, shape):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"])
 def test_activations_match_the_reference(activation, gated):
     values, bias = torch.randn(86, 1), torch.randn(86)
     x = torch.cat([torch.linspace(-9, 9, 301), torch.tensor([-1e4, -100, 100, 1e4, math.nan])])[:, None]
     actual, expected = (product(each, x, stored(each, values, bias, gated), activation) for each in both())
     torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5, equal_nan=True)
+
+
+def test_clamped_swiglu_matches_the_reference_and_clamps_no_infinity():
+    sizes = torch.cat([torch.linspace(-9, 9, 19), torch.tensor([-1e4, 1e4, -3e38, 3e38, math.nan])])
+    x, values = torch.cartesian_prod(sizes, sizes), 2 * torch.eye(2)  # so that one side alone overflows
+    actual, expected = (
+        product(each, x, stored(each, values, gated=True), "clamped_swiglu") for each in both()
+    )
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("activation", [None, "silu", "sigmoid"])
+@pytest.mark.parametrize("expanded", [False, True])
+def test_multiply_matches_the_reference(activation, expanded):
+    x, wider = torch.randn(72, 45), 3 * torch.randn(70, 100)
+    x[2, 0], wider[0, 60] = math.nan, math.nan
+    factors = wider[0, 16:61].expand(70, -1) if expanded else wider[:, 16:61]
+    results = x.clone(), x.clone()
+    for kernels, fenced in zip(both(), results, strict=True):
+        kernels.multiply(fenced[1:-1], factors, activation)
+    torch.testing.assert_close(*results, equal_nan=True)
 
 
 @each_format
@@ -179,136 +231,3 @@ def test_rescale_is_accurate_at_every_magnitude(soft_cap):
     build().rescale(actual, 0.75, soft_cap)
     build(ReferenceKernels).rescale(expected, 0.75, soft_cap)
     torch.testing.assert_close(actual, expected.float(), rtol=1e-6, atol=0, equal_nan=True)
-
-
-class Pool:
-    """Sequences whose blocks are scattered over a pool full of NaN."""
-
-    def __init__(self, kernels, attention):
-        self.kernels, self.attention, bounds = kernels, attention, kernels.bounds
-        kernels.reserve_scratch(attention)
-        block_count = 4 * -(-bounds.max_context // bounds.block_size)
-        table = torch.randperm(block_count, dtype=torch.int32).view(4, -1)
-        shape = 2, block_count, attention.kv_head_count * bounds.block_size * attention.head_size
-        self.cache = PagedCache(torch.full(shape, math.nan, dtype=bounds.kv_dtype), table)
-
-    def step(self, sequences, chunks):
-        """Run chunks of (slot, begin, end), and return each one's output."""
-        lengths = [end - begin for _, begin, end in chunks]
-        positions = torch.cat([torch.arange(begin, end) for _, begin, end in chunks]).int()
-        batch = Batch(
-            torch.cat([torch.full((end - begin,), slot) for slot, begin, end in chunks]).int(),
-            positions,
-            positions * 3 % BOUNDS.max_context,
-            torch.tensor([0, *itertools.accumulate(lengths)]).int(),
-            max(lengths),
-        )
-        qkv = torch.cat([sequences[slot][begin:end] for slot, begin, end in chunks])
-        out = torch.empty(len(qkv), self.attention.head_count * self.attention.head_size)
-        self.kernels.rotate_and_cache(qkv, self.attention, batch, self.cache)
-        self.kernels.attend(qkv, self.attention, batch, self.cache, out)
-        return out.split(lengths)
-
-
-def random_sequences(attention):
-    width = (attention.head_count + 2 * attention.kv_head_count) * attention.head_size
-    return torch.randn(4, BOUNDS.max_context, width)
-
-
-def rotary(size):
-    angles = torch.arange(BOUNDS.max_context)[:, None] * 0.7 ** torch.arange(size // 2)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
-
-
-def head_norm(size):
-    return Norm(torch.linspace(0.5, 1.5, size), None, 1e-6)
-
-
-def heads(head_count, kv_head_count, head_size, scale, **others):
-    return Attention(
-        head_count=head_count, kv_head_count=kv_head_count, head_size=head_size, scale=scale, **others
-    )
-
-
-LAYERS = {
-    "llama": ({}, heads(9, 3, 64, 0.125, rotary=rotary(64))),
-    "bfloat16": ({"kv_dtype": torch.bfloat16, "block_size": 32}, heads(2, 2, 16, 0.3, window=2)),
-    "normed": (
-        {"kv_dtype": torch.float32, "block_size": 128},
-        heads(8, 2, 48, 0.2, rotary=rotary(22), query_norm=head_norm(48), key_norm=head_norm(48), window=270),
-    ),
-    "many-queries": ({"kv_dtype": torch.float32}, heads(53, 1, 16, 1.0, rotary=rotary(16), window=21)),
-    "wide": ({"block_size": 64}, heads(1, 1, 256, 0.05, rotary=rotary(256))),
-    "encoder": ({"kv_dtype": torch.float32}, heads(2, 2, 32, 0.2, causal=False)),
-    "capped": ({}, heads(4, 2, 32, 0.5, soft_cap=3.0, window=300)),
-}
-STEPS = [
-    [(2, 0, 300), (0, 0, 1), (1, 0, 255)],
-    [(0, 1, 18), (1, 255, 256), (2, 300, 601)],
-    [(1, 256, 257), (2, 601, 603), (0, 18, 19)],
-    [(2, 603, 604)],
-]
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_attention_matches_the_reference(layer):
-    changes, attention = LAYERS[layer]
-    pools = [Pool(kernels, attention) for kernels in both(**changes)]
-    sequences = random_sequences(attention)
-    # A rotated key that differs in its last bit may round to another 16-bit value.
-    exact = attention.rotary is None or changes.get("kv_dtype") == torch.float32
-    for chunks in STEPS:
-        actual, expected = (pool.step(sequences, chunks) for pool in pools)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 if exact else 5e-4)
-
-
-@pytest.mark.parametrize("layer", [name for name, (_, attention) in LAYERS.items() if attention.causal])
-def test_attention_has_the_same_bits_however_a_prompt_is_chunked(layer):
-    changes, attention = LAYERS[layer]
-    sequences = random_sequences(attention)
-    (whole,) = Pool(build(**changes), attention).step(sequences, [(0, 0, 600)])
-    for thread_count, sizes in (1, [1]), (2, [1, 2, 3, 5, 17, 1, 64]), (3, [4, 1, 255]):
-        pool, begin = Pool(build(**changes, thread_count=thread_count), attention), 0
-        for step, size in enumerate(itertools.cycle(sizes)):
-            end = min(begin + size, 600)
-            neighbours = [(1, 0, 7)] if step % 3 == 2 else []
-            assert_same_bits(pool.step(sequences, [*neighbours, (0, begin, end)])[-1], whole[begin:end])
-            if (begin := end) == 600:
-                break
-
-
-@pytest.mark.parametrize("column", [0, 9 * 64, 12 * 64], ids=["query", "key", "value"])
-@pytest.mark.parametrize("soft_cap", [0.0, 50.0])
-def test_nan_reaches_only_the_queries_that_see_it(column, soft_cap):
-    attention = heads(9, 3, 64, 0.125, window=30, soft_cap=soft_cap)
-    sequences = random_sequences(attention)
-    (clean,) = Pool(build(), attention).step(sequences, [(0, 0, 300)])
-    sequences[0, 241, column] = math.nan
-    (spoilt,) = Pool(build(), attention).step(sequences, [(0, 0, 300)])
-    end = 241 + (30 if column else 1)
-    assert spoilt[241:end, 0].isnan().all()
-    assert_same_bits(spoilt[:241], clean[:241])
-    assert_same_bits(spoilt[end:], clean[end:])
-
-
-def test_a_soft_cap_does_not_hide_an_infinite_key():
-    attention = heads(1, 1, 16, 0.25, soft_cap=50.0)
-    sequences = random_sequences(attention)
-    sequences[0, 9, 16] = math.inf
-    (out,) = Pool(build(), attention).step(sequences, [(0, 0, 40)])
-    assert out[:9].isfinite().all()
-    assert out[9:].isnan().all()
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
-def test_the_cache_rounds_every_value_as_torch_does(dtype):
-    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()
-    ties = every + (every.roll(-1) - every) / 2
-    nudged = [ties.nextafter(torch.tensor(side)) for side in (-math.inf, math.inf)]
-    values = torch.cat(
-        [every, ties, *nudged, torch.tensor([65519.0, 65520.0, 1e30, -1e30]).repeat(128)]
-    ).view(-1, 512)
-    qkv = torch.cat([torch.zeros(len(values), 1024), values], dim=1)
-    pool = Pool(build(kv_dtype=dtype), heads(2, 2, 256, 1.0, window=1))
-    (out,) = pool.step([qkv], [(0, 0, len(qkv))])
-    torch.testing.assert_close(out, values.to(dtype).float(), rtol=0, atol=0, equal_nan=True)

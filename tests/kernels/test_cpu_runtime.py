@@ -20,7 +20,16 @@ from ullage_kernels.cpu import ceilings
 from ullage_kernels.cpu.kernels import CpuKernels
 from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.interface import Bounds
-from ullage_kernels.operands import Attention, Batch, Experts, Norm, PagedCache, Router
+from ullage_kernels.operands import (
+    Attention,
+    Batch,
+    Experts,
+    LatentAttention,
+    Norm,
+    PagedCache,
+    Recurrence,
+    Router,
+)
 from ullage_kernels.sampling_tables import SampleResults, SamplerTables
 
 TOKENS, WIDTH, VOCABULARY = 300, 512, 4000
@@ -42,7 +51,13 @@ def every_call(kernels, format, count, options):
     matrix = kernels.matrix(zeros, "w", (WIDTH, WIDTH), format, bias=options, gated=options)
     norm, head_norm = Norm(vector, vector if options else None, 1e-5), Norm(vector[:64], None, 1e-5)
     extras = {"rotary": torch.ones(TOKENS, 64), "query_norm": head_norm, "key_norm": head_norm}
-    extras |= {"window": 9, "soft_cap": 50.0}
+    extras |= {
+        "window": 9,
+        "soft_cap": 50.0,
+        "value_norm": head_norm,
+        "sinks": vector,
+        "query_scales": vector,
+    }
     attention = Attention(head_count=4, kv_head_count=2, head_size=64, scale=0.1, **extras if options else {})
     positions = torch.arange(TOKENS - count, TOKENS).int()
     batch = Batch(positions * 0, positions, positions, torch.tensor([0, count]).int(), count)
@@ -58,7 +73,32 @@ def every_call(kernels, format, count, options):
     down = kernels.matrix(zeros, "down", (8, WIDTH, 32), format)
     experts = Experts(count=8, top_k=2, gate_up=gate_up, down=down, activation="silu")
     ids, weights, sums = torch.zeros(count, 2).int(), torch.zeros(count, 2), torch.zeros(count)
-    for operand in attention, router, experts:
+    ups = [kernels.matrix(zeros, "up", (2, *shape), format) for shape in [(64, 16), (16, 64)]]
+    latent = LatentAttention(
+        head_count=2,
+        latent_size=64,
+        rotary_size=64,
+        scale=0.1,
+        rotary=extras["rotary"],
+        latent_norm=head_norm,
+        key_up=ups[0],
+        value_up=ups[1],
+    )
+    latent_cache = PagedCache(cache.blocks[:1], cache.block_table)
+    recurrence = Recurrence(
+        rule="mamba2" if options else "delta",
+        head_count=2,
+        key_head_count=1,
+        key_size=128,
+        value_size=128,
+        taps=torch.ones(4, WIDTH),
+        bias=vector if options else None,
+        log_decay=vector,
+        step_bias=vector,
+        skip=vector if options else None,
+    )
+    states = torch.zeros(1, recurrence.state_size)
+    for operand in attention, router, experts, latent, recurrence:
         kernels.reserve_scratch(operand)
     tables = SamplerTables(
         torch.zeros(1, TOKENS + 1).int(),
@@ -77,6 +117,9 @@ def every_call(kernels, format, count, options):
         (kernels.activated_linear, x, matrix, "gelu" if options else "silu", out),
         (kernels.rotate_and_cache, x, attention, batch, cache),
         (kernels.attend, x, attention, batch, cache, out),
+        (kernels.attend_latent, x[:, :160].clone(), x[:, :128].clone(), latent, batch, latent_cache, out),
+        (kernels.recur, x, torch.zeros(count, 4), recurrence, batch, states, out),
+        (kernels.multiply, out, x, "sigmoid" if options else None),
         (kernels.add, x, out, sums[:, None] if options else None),
         (kernels.rescale, out, 0.5, 30.0 * options),
         (kernels.sum_squares, x[:, :64], sums),
@@ -221,9 +264,8 @@ def test_an_unwritable_cache_costs_only_a_warning(tmp_path):
 
 @pytest.mark.slow
 def test_the_kernels_pass_with_narrow_vectors_and_no_fused_or_float16_instructions():
-    files = [
-        str(Path(__file__).with_name(f"test_cpu_{name}.py")) for name in ("kernels", "experts", "sampler")
-    ]
+    names = "kernels", "attention", "recurrence", "experts", "sampler"
+    files = [str(Path(__file__).with_name(f"test_cpu_{name}.py")) for name in names]
     # Each further format costs a compilation, and shares all its code with one of these.
     formats = "not (float32 or bfloat16 or normed or many-queries or encoder)"
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", formats]

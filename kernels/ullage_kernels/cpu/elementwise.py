@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ullage_kernels.cpu.functions import sigmoid, soft_capped
+from ullage_kernels.cpu.functions import activated, sigmoid, soft_capped
 from ullage_kernels.cpu.language.compiling import routine
 from ullage_kernels.cpu.language.pointers import Floats, Longs
 from ullage_kernels.cpu.language.threads import in_parallel
@@ -32,6 +32,17 @@ class RescaleJob(NamedTuple):
     pool: Longs
 
 
+class FactorsJob(NamedTuple):
+    x: Floats
+    stride: int
+    token_count: int
+    width: int
+    factors: Floats
+    factor_stride: int
+    activation: int
+    pool: Longs
+
+
 def add(job: AddJob) -> None:
     in_parallel(_add_tokens, job, -(-job.token_count // _TOKENS_PER_TASK), job.pool)
 
@@ -57,3 +68,17 @@ def _rescale_token(job: RescaleJob, token: int, thread: int) -> None:
     for at in range(0, job.width, _WIDTH):
         scaled = load_first(x + at, job.width - at, _WIDTH) * job.scale
         store_first(x + at, job.width - at, soft_capped(scaled, job.soft_cap) if job.soft_cap else scaled)
+
+
+def apply_factors(job: FactorsJob) -> None:
+    in_parallel(_apply_to_tokens, job, -(-job.token_count // _TOKENS_PER_TASK), job.pool)
+
+
+@routine
+def _apply_to_tokens(job: FactorsJob, task: int, thread: int) -> None:
+    for token in range(task * _TOKENS_PER_TASK, min((task + 1) * _TOKENS_PER_TASK, job.token_count)):
+        x, factors = job.x + token * job.stride, job.factors + token * job.factor_stride
+        for at in range(0, job.width, _WIDTH):
+            left = job.width - at
+            factor = activated(load_first(factors + at, left, _WIDTH), job.activation)
+            store_first(x + at, left, load_first(x + at, left, _WIDTH) * factor)

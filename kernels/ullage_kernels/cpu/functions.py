@@ -4,9 +4,19 @@ import math
 
 from ullage_kernels.cpu.language.compiling import inlined
 from ullage_kernels.cpu.language.tiles import Tile, bits_of, fma, from_bits, larger, where
+from ullage_kernels.operands import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
-NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
-ACTIVATION_CODES = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU}
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU, RELU2, SIGMOID, CLAMPED_SWIGLU = range(8)
+ACTIVATION_CODES: dict[Activation | None, int] = {
+    None: NO_ACTIVATION,
+    "silu": SILU,
+    "gelu": GELU,
+    "gelu_tanh": GELU_TANH,
+    "relu": RELU,
+    "relu2": RELU2,
+    "sigmoid": SIGMOID,
+    "clamped_swiglu": CLAMPED_SWIGLU,
+}
 
 LOG2_E = math.log2(math.e)
 
@@ -67,12 +77,26 @@ def _normal_cdf(x: Tile) -> Tile:
 
 @inlined
 def activated(x: Tile, code: int) -> Tile:
-    if code == SILU:
-        return x * sigmoid(x)
+    """For CLAMPED_SWIGLU this is the gate's factor. There is one sigmoid, as each copy is slow to compile."""
+    if code == NO_ACTIVATION:
+        return x
     if code == GELU:
         return x * _normal_cdf(x)
-    if code == GELU_TANH:
-        return x * sigmoid(x * fma(x * x, 0.044715, 1.0) * 1.5957691216057308)  # 2 * sqrt(2 / pi)
     if code == RELU:
         return larger(0.0, x)
-    return x
+    if code == RELU2:
+        return larger(0.0, x) * larger(0.0, x)
+    logit = x
+    if code == GELU_TANH:
+        logit = x * fma(x * x, 0.044715, 1.0) * 1.5957691216057308  # 2 * sqrt(2 / pi)
+    elif code == CLAMPED_SWIGLU:
+        x = fma(x, 0.0, where(x > SWIGLU_LIMIT, SWIGLU_LIMIT, x))
+        logit = x * SWIGLU_ALPHA
+    share = sigmoid(logit)
+    return share if code == SIGMOID else x * share
+
+
+@inlined
+def clamped_up(up: Tile) -> Tile:
+    """The other factor of CLAMPED_SWIGLU, or NaN where `up` is not finite."""
+    return fma(up, 0.0, where(up > SWIGLU_LIMIT, SWIGLU_LIMIT, larger(-SWIGLU_LIMIT, up)) + 1.0)

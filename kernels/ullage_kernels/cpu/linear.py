@@ -6,7 +6,7 @@ This file decides which thread computes which tile, and when. The order of each 
 
 from typing import NamedTuple
 
-from ullage_kernels.cpu.functions import ROUNDER, activated, magnitude
+from ullage_kernels.cpu.functions import CLAMPED_SWIGLU, ROUNDER, activated, clamped_up, magnitude
 from ullage_kernels.cpu.language.compiling import inlined, routine
 from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs, stack_floats
 from ullage_kernels.cpu.language.specializing import by_format, with_constant
@@ -39,9 +39,7 @@ _PRODUCTS_PER_TASK = 2**21  # below this, finer tasks lose more to cold starts t
 class MultiplyJob(NamedTuple):
     product: Product
     matrix_count: int
-    row_starts: (
-        Ints  # [matrices + 1]: each matrix's first row of x, then the row count. Absent for one matrix
-    )
+    row_starts: Ints  # [matrices + 1]: each one's first row of x, then the row count. Absent for equal runs
     pool: Longs
 
 
@@ -80,20 +78,21 @@ def _multiply_part(work: tuple[MultiplyJob, int], part: int, thread: int) -> Non
     token_count, panel_count = job.product.token_count, -(-job.product.rows // PANEL)
     low = token_count * panel_count * part // part_count
     high = token_count * panel_count * (part + 1) // part_count
+    equal_run = token_count // job.matrix_count
     for matrix in range(job.matrix_count):
-        first = job.row_starts[matrix] if job.row_starts else 0
-        count = job.row_starts[matrix + 1] - first if job.row_starts else token_count
+        first = job.row_starts[matrix] if job.row_starts else matrix * equal_run
+        count = job.row_starts[matrix + 1] - first if job.row_starts else equal_run
         if count:
             begin = max((low - first * panel_count) // count, 0)
             end = min((high - first * panel_count) // count, panel_count)
             if begin < end:
-                _multiply_panels(_group(job.product, matrix * panel_count, first, count), begin, end)
+                _multiply_panels(_group(job.product, matrix, first, count), begin, end)
 
 
 @inlined
-def _group(stack: Product, first_panel: int, first_token: int, token_count: int) -> Product:
-    """The product of some tokens with the matrix that starts at `first_panel` of a stack."""
-    columns = stored_columns(stack)
+def _group(stack: Product, matrix: int, first_token: int, token_count: int) -> Product:
+    """The product of some tokens with one matrix of a stack."""
+    columns, first_panel = stored_columns(stack), matrix * -(-stack.rows // PANEL)
     return Product(
         stack.x + first_token * stack.columns,
         stack.out + first_token * (stack.rows // 2 if stack.gated else stack.rows),
@@ -101,7 +100,7 @@ def _group(stack: Product, first_panel: int, first_token: int, token_count: int)
         stack.activation,
         stack.values + first_panel * columns * PANEL,
         stack.scales + (first_panel * (columns // GROUP_SIZE) * PANEL if stack.scales else 0),
-        stack.bias,
+        stack.bias + (matrix * stack.rows if stack.bias else 0),
         stack.rows,
         stack.columns,
         stack.gated,
@@ -163,7 +162,7 @@ def _epilogue(job: Product, token: int, panel: int, sums: Floats) -> None:
             upper = upper + load_first(job.bias + (at + HALF), left - HALF, HALF)
     lower = activated(lower, job.activation)
     if job.gated:
-        store_first(out, left, lower * upper)
+        store_first(out, left, lower * (clamped_up(upper) if job.activation == CLAMPED_SWIGLU else upper))
     else:
         store_first(out, left, lower)
         store_first(out + HALF, left - HALF, activated(upper, job.activation))

@@ -22,6 +22,7 @@ class RoutingJob(NamedTuple):
     renormalize: bool
     selection_bias: Floats  # may be absent
     scale: float
+    expert_scales: Floats  # may be absent
     group_count: int
     top_group_count: int
     ids: Ints
@@ -51,7 +52,10 @@ def _choose_for_tokens(job: RoutingJob, task: int, thread: int) -> None:
                 total += scores[ids[place]]
             scale /= total
         for place in range(job.top_k):
-            weights[place] = scores[ids[place]] * scale
+            expert = ids[place]
+            weights[place] = (
+                scores[expert] * scale * (job.expert_scales[expert] if job.expert_scales else 1.0)
+            )
 
 
 @routine

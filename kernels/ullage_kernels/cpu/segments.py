@@ -15,18 +15,18 @@ import math
 from typing import NamedTuple
 
 from ullage_kernels.cpu.functions import exp2, soft_capped
-from ullage_kernels.cpu.kv_cache import SPAN, PagedBatch, key_span
+from ullage_kernels.cpu.kv_cache import MAX_HEAD_SIZE, SPAN, PagedBatch, key_span
 from ullage_kernels.cpu.language.compiling import inlined, routine
 from ullage_kernels.cpu.language.pointers import Floats, Stored, prefetch, stack_floats
 from ullage_kernels.cpu.language.products import add_products
 from ullage_kernels.cpu.language.specializing import with_constant
 from ullage_kernels.cpu.language.tiles import fma, full, lane_max, lane_sum, larger
-from ullage_kernels.cpu.language.transfers import load, load_rows, store, store_rows
+from ullage_kernels.cpu.language.transfers import copy_transposed, load, load_rows, store, store_rows
 
 SEGMENT = 256
 TILE_ROWS = 6
 HEADER = SPAN
-ROW = HEADER + 256
+ROW = HEADER + MAX_HEAD_SIZE + 64  # a latent's key ends with its rotated part
 """Floats from one query or summary to the next. A constant stride costs a tile's rows no registers."""
 
 _SCORE_ROW = SEGMENT + SPAN
@@ -47,6 +47,7 @@ class Band(NamedTuple):
     causal: bool
     chunk_end: int
     soft_cap: float  # in the scores' unit, powers of 2
+    staged: Stored  # for latents: the values of the segment at hand
 
 
 class _KeyRange(NamedTuple):
@@ -56,6 +57,7 @@ class _KeyRange(NamedTuple):
     kv_head: int
     begin: int
     end: int
+    staged: Stored
 
 
 @inlined
@@ -66,11 +68,24 @@ def visible(band: Band, row: int) -> tuple[int, int]:
 
 
 @routine
+def stage_values(pages: PagedBatch, band: Band, start: int, end: int) -> None:
+    """Lay out a segment's latents as values, once for all the tiles of a band."""
+    for position in range(start, end, SPAN):
+        keys = key_span(pages, band.slot, band.kv_head, position)
+        ahead = key_span(pages, band.slot, band.kv_head, min(position + SPAN, end - 1))
+        values = band.staged + (position - start) * pages.value_size
+        for at in range(0, pages.value_size * SPAN, SPAN * SPAN):
+            for line in range(SPAN):
+                prefetch(ahead + (at + line * SPAN))
+            copy_transposed(keys + at, values + at, SPAN)
+
+
+@routine
 def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Floats, out: Floats) -> None:
     """Summarise the segment at position `start`, for the tile of rows from `first`."""
     height = min(TILE_ROWS, band.row_count - first)
     for row in range(height):
-        clear(out + row * ROW, pages.head_size)
+        clear(out + row * ROW, pages.value_size)
     begin, shared_end = visible(band, first)
     shared_begin, end = visible(band, first + height - 1)
     begin, end = max(begin, start) & -SPAN, min(end, start + SEGMENT)
@@ -80,7 +95,7 @@ def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Fl
     shared_begin = (max(shared_begin, start) + SPAN - 1) & -SPAN
     shared_end = max(shared_begin, min(shared_end, end) & -SPAN)
 
-    key_range = _KeyRange(band.slot, band.kv_head, begin, end)
+    key_range = _KeyRange(band.slot, band.kv_head, begin, end, band.staged)
     scores = stack_floats(_TILE_SCORES) + -start  # indexed by position
     with_constant(_score, height, TILE_ROWS, (pages, key_range, queries, scores))
     for row in range(height):
@@ -90,12 +105,21 @@ def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Fl
         if row_begin < row_end:
             _exponentiate(weights, row_begin, row_end, band.soft_cap, summary)
         if row_begin < shared_begin:
-            _add_values_to_row(pages, band, row_begin, min(shared_begin, row_end), weights, summary)
+            _add_values_to_row(pages, key_range, row_begin, min(shared_begin, row_end), weights, summary)
     with_constant(_add_values, height, TILE_ROWS, (pages, key_range, shared_begin, shared_end, scores, out))
     if shared_end < end:
         for row in range(height):
             row_end = min(visible(band, first + row)[1], end)
-            _add_values_to_row(pages, band, shared_end, row_end, scores + row * _SCORE_ROW, out + row * ROW)
+            _add_values_to_row(
+                pages, key_range, shared_end, row_end, scores + row * _SCORE_ROW, out + row * ROW
+            )
+
+
+@inlined
+def _span(pages: PagedBatch, key_range: _KeyRange, position: int, of_values: bool) -> Stored:
+    if of_values and key_range.staged:
+        return key_range.staged + (position & (SEGMENT - SPAN)) * pages.value_size
+    return key_span(pages, key_range.slot, key_range.kv_head, position) + of_values * pages.value_offset
 
 
 @inlined
@@ -105,7 +129,7 @@ def _span_to_prefetch(pages: PagedBatch, key_range: _KeyRange, position: int, in
     if position >= key_range.end:
         position = min(key_range.begin + position - key_range.end, key_range.end - 1)
         in_values = not in_values
-    return key_span(pages, key_range.slot, key_range.kv_head, position) + in_values * pages.value_offset
+    return _span(pages, key_range, position, in_values)
 
 
 @routine
@@ -150,9 +174,9 @@ def _add_values(
 ) -> None:
     """Add the weighted values of whole spans to a tile's mixes."""
     for position in range(begin, end, SPAN):
-        values = key_span(pages, key_range.slot, key_range.kv_head, position) + pages.value_offset
+        values = _span(pages, key_range, position, True)
         ahead = _span_to_prefetch(pages, key_range, position, True)
-        for at in range(0, pages.head_size, SPAN):
+        for at in range(0, pages.value_size, SPAN):
             sums = load_rows(out + (HEADER + at), ROW, height, SPAN)
             for pair in range(SPAN // 2):
                 prefetch(ahead + (at + 2 * pair) * SPAN)
@@ -165,12 +189,12 @@ def _add_values(
 
 @routine
 def _add_values_to_row(
-    pages: PagedBatch, band: Band, begin: int, end: int, weights: Floats, summary: Floats
+    pages: PagedBatch, key_range: _KeyRange, begin: int, end: int, weights: Floats, summary: Floats
 ) -> None:
     """Add the weighted values of any positions to one row's mix."""
     for start in range(begin & -SPAN, end, SPAN):
-        values = key_span(pages, band.slot, band.kv_head, start) + pages.value_offset
-        for at in range(0, pages.head_size, SPAN):
+        values = _span(pages, key_range, start, True)
+        for at in range(0, pages.value_size, SPAN):
             sums = load(summary + (HEADER + at), SPAN)
             for position in range(max(begin, start), min(end, start + SPAN)):
                 sums = fma(load(values + (at + position - start) * SPAN, SPAN), weights[position], sums)
@@ -178,19 +202,19 @@ def _add_values_to_row(
 
 
 @inlined
-def clear(summary: Floats, head_size: int) -> None:
-    for at in range(0, HEADER + head_size, SPAN):
+def clear(summary: Floats, value_size: int) -> None:
+    for at in range(0, HEADER + value_size, SPAN):
         store(summary + at, full(1, SPAN, 0.0))
     summary[0] = -math.inf
 
 
 @routine
-def merge(merged: Floats, summary: Floats, head_size: int) -> None:
+def merge(merged: Floats, summary: Floats, value_size: int) -> None:
     """Extend `merged`, which summarises the segments so far, by the next."""
     if summary[1] == 0:  # the row sees nothing of this segment
         return
     highest = max(merged[0], summary[0])
     kept, added = exp2(full(1, SPAN, merged[0] - highest)), exp2(full(1, SPAN, summary[0] - highest))
-    for at in range(0, HEADER + head_size, SPAN):
+    for at in range(0, HEADER + value_size, SPAN):
         store(merged + at, fma(load(merged + at, SPAN), kept, load(summary + at, SPAN) * added))
     merged[0] = highest

@@ -10,7 +10,7 @@ from numba import types
 
 from ullage_kernels.cpu.language.formats import narrowed, widened
 from ullage_kernels.cpu.language.pointers import I32, I64, STORAGE, PointerType, call_llvm, primitive
-from ullage_kernels.cpu.language.tiles import TileType, joined, repeated
+from ullage_kernels.cpu.language.tiles import TileType, joined, repeated, shuffled
 
 _WIDENED = {"int32": types.int32, "int16": types.int16, "int8": types.int16}
 
@@ -130,6 +130,29 @@ def scatter(_: Any, pointer: Any, stride: Any, tile: Any) -> Any:
             builder.store(builder.extract_element(stored, I32(lane)), address)
 
     return types.none(pointer, types.int64, tile), emit
+
+
+@primitive
+def copy_transposed(_: Any, source: Any, target: Any, size: Any) -> Any:
+    """Copy a square, whose constant size is a power of two, with its rows made into columns."""
+    lanes, half = size.literal_value, size.literal_value // 2
+    zipped = [side * lanes + lane for lane in range(lanes) for side in (0, 1)]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        element = STORAGE[source.element]
+        rows = [
+            read(builder, builder.gep(args[0], [I64(row * lanes)]), element, lanes) for row in range(lanes)
+        ]
+        for _ in range(half.bit_length()):  # each round moves one bit from an element's row to its lane
+            rows = [
+                shuffled(builder, rows[row], zipped[at : at + lanes], rows[half + row])
+                for row in range(half)
+                for at in (0, lanes)
+            ]
+        for index, row in enumerate(rows):
+            _write(builder, builder.gep(args[1], [I64(index * lanes)]), row)
+
+    return types.none(source, target, size), emit
 
 
 @primitive
