@@ -17,7 +17,7 @@ IDS = random_ids(600, TINY_VOCAB_SIZE)
 SAMPLING = {"max_tokens": 20, "logprobs": 3, "temperature": 0.8, "seed": 3}
 
 
-@pytest.fixture(scope="module", params=["qwen3_5", "nemotron_h"])
+@pytest.fixture(scope="module", params=["qwen3_5", pytest.param("nemotron_h", marks=pytest.mark.slow)])
 def new_rig(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     save_case(folder, request.param)
