@@ -1,6 +1,6 @@
 """Run each kernel of a set against the reference, to catch a wrong compiler, driver or device before serving.
 
-Heads, blocks, vocabulary, routers and matrices' columns are the model's. Tokens, experts and rows are few.
+Heads, states, blocks, vocabulary, routers and columns are the model's. Tokens, experts and rows are few.
 """
 
 import math
@@ -13,15 +13,25 @@ import torch
 from torch import Tensor
 
 from ullage_kernels.interface import Bounds, Kernels
-from ullage_kernels.operands import Attention, Experts, Matrix, Router
+from ullage_kernels.operands import (
+    Attention,
+    Experts,
+    LatentAttention,
+    Matrix,
+    Recurrence,
+    Router,
+    ScratchOperand,
+)
 from ullage_kernels.reference.kernels import ReferenceKernels
-from ullage_kernels.self_check_trial import Trial
+from ullage_kernels.self_check_trials import attention, experts, products, recurrence, rows, sampling
+from ullage_kernels.self_check_trials.trial import CONTEXT, TOKENS, Trial
 
 _ROUNDINGS_ALLOWED = 12
 _LEAST_TOLERANCE = 5e-4
 _INT8_TOLERANCE = 0.2  # a set may round the activations to 8 bits too
+_SHORT_CONTEXT = 128  # too short for a set to split among programs
 
-Operand = Matrix | Attention | Router | Experts
+Operand = Matrix | ScratchOperand
 _Kind = TypeVar("_Kind", bound=Operand)
 
 
@@ -36,9 +46,10 @@ class CheckResult:
 
 
 class _Case(NamedTuple):
-    operation: Callable[..., Iterator[Tensor]]  # a method of `Trial`
+    operation: Callable[..., Iterator[Tensor]]  # of `self_check_trials`
     arguments: tuple[object, ...]
     tolerance: float
+    max_context: int = 0  # 0 for the model's
 
 
 def check_kernels(
@@ -51,9 +62,13 @@ def check_kernels(
     """
     results: dict[str, list[CheckResult]] = {}
     dtype = kernel_type(bounds, _on_meta).activation_dtype
-    for operation, arguments, tolerance in _cases(list(operands), bounds, dtype):
+    for operation, arguments, tolerance, max_context in _cases(list(operands), bounds, dtype):
         name = operation.__name__
-        case_bounds = bounds if operation is Trial.sample else replace(bounds, sampler_rows=0)
+        case_bounds = replace(
+            bounds,
+            max_context=max_context or max(bounds.max_context, CONTEXT),
+            sampler_rows=len(sampling.SAMPLER_CASES) if operation is sampling.sample else 0,
+        )
         try:
             tested = Trial(kernel_type, case_bounds, torch.device(device))
             oracle = Trial(ReferenceKernels, case_bounds, torch.device("cpu"))
@@ -73,31 +88,43 @@ def _cases(operands: list[Operand], bounds: Bounds, dtype: torch.dtype) -> Itera
     matrices = _distinct(operands, Matrix, lambda each: (each.columns, each.format, each.bias is None))
     readers = {each.format: each for each in matrices if each.columns == hidden_size}.values()
     rounding, cache_rounding = _tolerance(dtype), _tolerance(dtype, bounds.kv_dtype)
+    recurrences = _distinct(operands, Recurrence, _recurrence_key)
 
     for matrix in readers:
-        yield _Case(Trial.embed, (matrix,), rounding)
+        yield _Case(products.embed, (matrix,), rounding)
     for operation in (
-        Trial.add,
-        Trial.rescale,
-        Trial.norm,
-        Trial.add_norm,
-        Trial.sum_squares,
-        Trial.norm_by_sums,
+        rows.add,
+        rows.rescale,
+        rows.multiply,
+        rows.norm,
+        rows.add_norm,
+        rows.sum_squares,
+        rows.norm_by_sums,
     ):
         yield _Case(operation, (hidden_size,), rounding)
+    for each in recurrences:  # their outputs are normed by head or by group, so in more rows than tokens
+        head_count = 1 if each.rule == "delta" else each.head_count // each.key_head_count
+        yield _Case(rows.norm, (head_count * each.value_size, 3 * TOKENS), rounding)
     for matrix in matrices:
-        yield _Case(Trial.linear, (matrix,), _product_tolerance(dtype, matrix))
+        yield _Case(products.linear, (matrix,), _product_tolerance(dtype, matrix))
     for matrix in readers:
-        yield _Case(Trial.activated_linear, (matrix,), _product_tolerance(dtype, matrix))
+        yield _Case(products.activated_linear, (matrix,), _product_tolerance(dtype, matrix))
     for router in _distinct(operands, Router, _router_key):
-        yield _Case(Trial.route, (router,), _LEAST_TOLERANCE)
-    for experts in _distinct(operands, Experts, _experts_key):
-        yield _Case(Trial.mix_experts, (experts,), _product_tolerance(dtype, experts.down))
-    for attention in _distinct(operands, Attention, _attention_key):
-        yield _Case(Trial.rotate_and_cache, (attention,), cache_rounding)
-        yield _Case(Trial.attend, (attention,), cache_rounding)
+        yield _Case(experts.route, (router,), _LEAST_TOLERANCE)
+    for stacks in _distinct(operands, Experts, _experts_key):
+        yield _Case(experts.mix_experts, (stacks,), _product_tolerance(dtype, stacks.down))
+    for heads in _distinct(operands, Attention, _attention_key):
+        yield _Case(attention.rotate_and_cache, (heads,), cache_rounding)
+        yield _Case(attention.attend, (heads,), cache_rounding)
+        if heads.sinks is not None:  # which must count once, whether or not a context is split
+            yield _Case(attention.attend, (heads,), cache_rounding, _SHORT_CONTEXT)
+    for latent in _distinct(operands, LatentAttention, _latent_key):
+        tolerance = max(cache_rounding, _product_tolerance(dtype, latent.key_up))
+        yield _Case(attention.attend_latent, (latent,), tolerance)
+    for each in recurrences:
+        yield _Case(recurrence.recur, (each,), rounding)
     if bounds.sampler_rows:
-        yield _Case(Trial.sample, (), _LEAST_TOLERANCE)
+        yield _Case(sampling.sample, (), _LEAST_TOLERANCE)
 
 
 def _distinct(operands: list[Operand], kind: type[_Kind], key: Callable[[_Kind], Hashable]) -> list[_Kind]:
@@ -105,18 +132,35 @@ def _distinct(operands: list[Operand], kind: type[_Kind], key: Callable[[_Kind],
 
 
 def _router_key(router: Router) -> Hashable:
-    choice = (router.top_k, router.group_count, router.top_group_count, router.selection_bias is None)
-    matrix = router.matrix
-    return matrix.rows, matrix.columns, matrix.format, router.scoring, router.renormalize, choice
+    choice = (router.top_k, router.group_count, router.top_group_count, router.scoring, router.renormalize)
+    return _matrix_key(router.matrix), choice, _shapes(router.selection_bias, router.expert_scales)
 
 
-def _experts_key(experts: Experts) -> Hashable:
-    return experts.top_k, experts.activation, experts.down.rows, experts.down.columns, experts.down.format
+def _experts_key(stacks: Experts) -> Hashable:
+    return stacks.top_k, stacks.activation, _matrix_key(stacks.gate_up), _matrix_key(stacks.down)
 
 
-def _attention_key(attention: Attention) -> Hashable:
-    heads = (attention.head_count, attention.kv_head_count, attention.head_size)
-    return heads, 0 if attention.rotary is None else attention.rotary.shape[1], bool(attention.soft_cap)
+def _attention_key(heads: Attention) -> Hashable:
+    sizes = (heads.head_count, heads.kv_head_count, heads.head_size)
+    options = (heads.projections, heads.value_norm is None, bool(heads.soft_cap))
+    return sizes, options, _shapes(heads.rotary, heads.rotary_axes, heads.query_scales, heads.sinks)
+
+
+def _latent_key(latent: LatentAttention) -> Hashable:
+    return latent.head_count, latent.rotary_size, _matrix_key(latent.key_up), _matrix_key(latent.value_up)
+
+
+def _recurrence_key(layer: Recurrence) -> Hashable:
+    sizes = (layer.head_count, layer.key_head_count, layer.key_size, layer.value_size)
+    return layer.rule, sizes, _shapes(layer.taps, layer.bias, layer.skip)
+
+
+def _matrix_key(matrix: Matrix) -> Hashable:
+    return matrix.rows, matrix.columns, matrix.gated, matrix.format, matrix.bias is None
+
+
+def _shapes(*tensors: Tensor | None) -> Hashable:
+    return tuple(None if tensor is None else tensor.shape for tensor in tensors)
 
 
 def _on_meta(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

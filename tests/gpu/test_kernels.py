@@ -5,6 +5,8 @@ import torch
 
 from tests.support import triton_cases as cases
 from tests.support import triton_expert_cases as expert_cases
+from tests.support import triton_latent_cases as latent_cases
+from tests.support import triton_recurrence_cases as recurrence_cases
 from tests.support.triton_sampler_cases import compare_sampler, edge_rows, narrow_rows, random_rows
 from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.gpu.kernels import GpuKernels
@@ -124,6 +126,45 @@ def test_blocks_past_element_2_to_the_31_are_written_and_read(dtype):
 
 
 @each_dtype
+@pytest.mark.parametrize("name", latent_cases.LATENT_CASES)
+def test_absorbed_latent_attention_matches_the_expanded_reference_over_a_pool_of_nan(dtype, name):
+    latent_cases.compare_latent_attention("cuda", dtype, **latent_cases.LATENT_CASES[name])
+
+
+@pytest.mark.parametrize("head_count", [16, 128])
+def test_latent_attention_reads_a_long_context_at_deepseeks_shape(head_count):
+    shape = (head_count, 512, 64, 128, 128)
+    latent_cases.compare_latent_attention("cuda", torch.bfloat16, shape=shape, longest=200, max_context=4096)
+
+
+@pytest.mark.parametrize("name", recurrence_cases.RECURRENCE_CASES)
+def test_prompts_and_decodes_recur_as_the_reference_and_leave_its_states(name):
+    recurrence_cases.compare_recurrence("cuda", torch.float32, **recurrence_cases.RECURRENCE_CASES[name])
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("rule", "shape"),
+    [("delta", (32, 16, 128, 128)), ("mamba2", (64, 8, 128, 64)), ("mamba2", (32, 1, 256, 64))],
+    ids=str,
+)
+def test_a_long_prompt_recurs_as_the_reference_at_real_shapes(dtype, rule, shape):
+    recurrence_cases.compare_recurrence("cuda", dtype, rule=rule, shape=shape, longest=1000)
+
+
+@pytest.mark.parametrize("rule", ["delta", "mamba2"])
+def test_a_nan_reaches_the_output_and_state_of_its_own_sequence_alone(rule):
+    recurrence_cases.check_poisoned_sequences("cuda", torch.bfloat16, rule)
+
+
+def test_states_and_latents_past_element_2_to_the_31_are_written_and_read():
+    recurrence_cases.compare_far_states("cuda", torch.bfloat16)
+    torch.cuda.empty_cache()
+    latent_cases.compare_far_latents("cuda", torch.bfloat16)
+    torch.cuda.empty_cache()
+
+
+@each_dtype
 @pytest.mark.parametrize("vocab_size", [259, 128256])
 @pytest.mark.parametrize("make_rows", [random_rows, edge_rows, narrow_rows])
 def test_the_sampler_matches_the_reference(dtype, vocab_size, make_rows):
@@ -138,6 +179,18 @@ def test_the_self_check_passes_at_the_widths_of_llama_8b_with_256_experts(int8):
     assert [
         result for result in check_kernels(GpuKernels, bounds, "cuda", operands) if not result.passed
     ] == []
+
+
+@each_dtype
+@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
+def test_the_self_check_passes_for_every_kind_of_operand_at_real_shapes(dtype, int8):
+    bounds = cases.bounds_for(dtype, max_context=8192)
+    shapes = {"heads": (16, 2, 512), "latent": (128, 512, 64, 128, 128), "state": (64, 16, 128, 128)}
+    variations = cases.meta_variations(bounds, **shapes, format=INT8 if int8 else None)
+    results = check_kernels(
+        GpuKernels, bounds, "cuda", [cases.meta_operands(bounds)[0], *variations.values()]
+    )
+    assert [result for result in results if not result.passed] == []
 
 
 def check_replay(issue, change_inputs, eager, replayed):
@@ -166,6 +219,46 @@ def test_a_graph_of_attention_replays_on_other_positions_without_compiling_or_al
         lambda: batch.positions.copy_(torch.tensor([600, 17])),
         side.blank(2, 64),
         side.blank(2, 64),
+    )
+
+
+def test_a_graph_of_latent_attention_replays_on_other_positions_without_compiling_or_allocating():
+    side = cases.Side(GpuKernels, cases.bounds_for(torch.bfloat16), "cuda")
+    torch.manual_seed(0)
+    attention = latent_cases.latent_attention_of(side, torch.randn, (2, 32, 16, 16, 16))
+    batch, cache = (
+        cases.batch_of(side, [(0, 0, 1), (1, 0, 1)]),
+        cases.paged_cache(side, torch.randn(1, 80, 768), 2),
+    )
+    inputs = [side.activations(torch.randn(2, width)) for width in (64, 48)]
+    queries, latents = map(side.copy, inputs)
+
+    def issue(out):
+        side.kernels.attend_latent(
+            queries.copy_(inputs[0]), latents.copy_(inputs[1]), attention, batch, cache, out
+        )
+
+    check_replay(
+        issue, lambda: batch.positions.copy_(torch.tensor([600, 17])), side.blank(2, 32), side.blank(2, 32)
+    )
+
+
+@pytest.mark.parametrize("rule", ["delta", "mamba2"])
+def test_a_graph_of_a_recurrence_replays_on_other_slots_without_compiling_or_allocating(rule):
+    side = cases.Side(GpuKernels, cases.bounds_for(torch.bfloat16), "cuda")
+    torch.manual_seed(0)
+    recurrence, chunks = (
+        recurrence_cases.recurrence_of(side, torch.randn, rule, (2, 1, 16, 16)),
+        [(0, 0, 1), (1, 5, 1)],
+    )
+    inputs = list(map(side.activations, recurrence_cases.inputs_of(torch.randn, recurrence, chunks)))
+    batch, before = cases.batch_of(side, chunks), side.copy(torch.randn(4, recurrence.state_size))
+    states = side.copy(before)
+    check_replay(
+        lambda out: side.kernels.recur(*inputs, recurrence, batch, states.copy_(before), out),
+        lambda: batch.slots.add_(2),
+        side.blank(2, 32),
+        side.blank(2, 32),
     )
 
 

@@ -12,6 +12,7 @@ from tests.support import triton_latent_cases as latent_cases
 from tests.support import triton_recurrence_cases as recurrence_cases
 from tests.support.triton_interpreter import interpreter_process
 from tests.support.triton_sampler_cases import compare_sampler, edge_rows, narrow_rows, random_rows
+from ullage_kernels.formats import INT8
 from ullage_kernels.gpu import chunk_tiles
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.self_check import check_kernels
@@ -181,3 +182,12 @@ def test_the_self_check_passes_the_gpu_set(interpret):
         check_kernels, GpuKernels, bounds, "cpu", cases.meta_operands(bounds, heads=(2, 1, 16), units=32)
     )
     assert [result for result in results if not result.passed] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", [None, INT8], ids=["plain", "int8"])
+def test_the_self_check_passes_the_gpu_set_on_every_kind_of_operand(interpret, format):
+    bounds = cases.bounds_for(torch.float16)
+    operands = [cases.meta_operands(bounds)[0], *cases.meta_variations(bounds, format=format).values()]
+    results = interpret(check_kernels, GpuKernels, bounds, "cpu", operands)
+    assert [result for result in results if result.error > result.tolerance / 2] == []

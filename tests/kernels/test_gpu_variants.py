@@ -292,6 +292,15 @@ def test_no_batch_pool_or_offset_needs_a_variant_that_the_corners_missed(name):
         assert all(size <= 65535 for each in launches for size in each.grid[1:])
 
 
+def test_an_encoders_largest_image_compiles_all_that_smaller_ones_need():
+    model = Model(Shape(heads=(16, 16, 80), max_tokens=8192))
+    model.mixer = replace(model.mixer, causal=False)
+    largest, *smaller = (
+        {each.variant() for each in model.step(sizes)} for sizes in ([8192], [4], [64, 4], [600])
+    )
+    assert set().union(*smaller) == largest
+
+
 def test_a_step_allocates_nothing():
     fresh = []
 

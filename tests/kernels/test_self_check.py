@@ -1,19 +1,22 @@
+import math
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.support.triton_cases import attention_of, bounds_for, meta_operands
+from tests.support.triton_cases import attention_of, bounds_for, meta_operands, meta_variations
 from ullage_kernels.formats import INT8
 from ullage_kernels.reference.kernels import ReferenceKernels
 from ullage_kernels.self_check import check_kernels
 
 TINY = bounds_for(torch.bfloat16, sampler_rows=4)
 OPERANDS = meta_operands(TINY)
-ELEMENTWISE = ["embed", "add", "rescale", "norm", "add_norm", "sum_squares", "norm_by_sums"]
+VARIATIONS = meta_variations(TINY)
+ELEMENTWISE = ["embed", "add", "rescale", "multiply", "norm", "add_norm", "sum_squares", "norm_by_sums"]
 DENSE = [*ELEMENTWISE, "linear", "activated_linear"]
-KERNELS = [*DENSE, "route", "mix_experts", "rotate_and_cache", "attend", "sample"]
+KERNELS = [*DENSE, "route", "mix_experts", "rotate_and_cache", "attend", "attend_latent", "recur", "sample"]
 
 
 class Bfloat16Kernels(ReferenceKernels):
@@ -34,6 +37,10 @@ class Bfloat16Kernels(ReferenceKernels):
 
     def sum_squares(self, x, out):
         super().sum_squares(x.float(), out)
+
+    def route(self, x, router, ids, weights):
+        bias = None if router.matrix.bias is None else router.matrix.bias.float()
+        super().route(x, replace(router, matrix=replace(router.matrix, bias=bias)), ids, weights)
 
     def mix_experts(self, x, experts, ids, weights, out):
         outputs = x.new_empty(experts.count, *x.shape)
@@ -113,8 +120,77 @@ def rotation_by_cache_position(call, qkv, attention, batch, cache):
     call(qkv, attention, replace(batch, rotary_positions=batch.positions), cache)
 
 
+def replaced_activation(right, wrong):
+    return lambda call, x, matrix, name, out: call(x, matrix, wrong if name == right else name, out)
+
+
+def without_bias(field):
+    def change(call, x, operand, *rest):
+        call(x, replace(operand, **{field: replace(getattr(operand, field), bias=None)}), *rest)
+
+    return change
+
+
+def first_experts_bias(call, x, experts, *rest):
+    down = replace(experts.down, bias=experts.down.bias[:1].expand_as(experts.down.bias))
+    call(x, replace(experts, down=down), *rest)
+
+
+def unclamped(call, *arguments):
+    with mock.patch("ullage_kernels.reference.kernels.SWIGLU_LIMIT", 1e4):
+        call(*arguments)
+
+
+def first_axis_only(call, qkv, attention, *rest):
+    call(qkv, replace(attention, rotary_axes=0 * attention.rotary_axes), *rest)
+
+
+def dense_blocks(call, qkv, attention, batch, cache, out):
+    shape = cache.blocks.shape
+    blocks = cache.blocks.as_strided(shape, (shape[1] * shape[2], shape[2], 1))
+    call(qkv, attention, batch, replace(cache, blocks=blocks), out)
+
+
+def sinks_counted_twice(call, qkv, attention, *rest):
+    call(qkv, replace(attention, sinks=attention.sinks + math.log(2)), *rest)
+
+
+def no_sinks_unless_split(call, qkv, attention, *rest):
+    call(qkv, attention if call.__self__.bounds.max_context > 256 else replace(attention, sinks=None), *rest)
+
+
+def overwritten_shared_cache(call, qkv, attention, batch, cache):
+    call(qkv, attention, batch, cache)
+    if attention.projections == "q":
+        cache.blocks[:, cache.block_table[0, 0]] = 0
+
+
+def altered(field, change):
+    """A fault in one field of the operand of `attend_latent` or `recur`."""
+
+    def fault(call, first, second, operand, *rest):
+        call(first, second, replace(operand, **{field: change(getattr(operand, field))}), *rest)
+
+    return fault
+
+
+def forgetting(part, *, after_decodes):
+    """Zero the convolution's history or the matrices, for the chunks of one kind."""
+
+    def fault(call, channels, logits, recurrence, batch, states, out):
+        call(channels, logits, recurrence, batch, states, out)
+        slots = batch.slots[batch.chunk_starts[:-1][(batch.chunk_starts.diff() == 1) == after_decodes]]
+        states.tensor_split([3 * recurrence.channel_count], dim=1)[part][slots] = 0
+
+    return fault
+
+
+def stale_state(call, channels, logits, recurrence, batch, *rest):
+    call(channels, logits, recurrence, replace(batch, positions=batch.positions + 1), *rest)
+
+
 def test_every_kernel_gets_a_result():
-    results = check_kernels(ReferenceKernels, TINY, "cpu", OPERANDS)
+    results = check_kernels(ReferenceKernels, TINY, "cpu", [*OPERANDS, *VARIATIONS.values()])
     assert [(result.name, result.passed, result.error) for result in results] == [
         (k, True, 0) for k in KERNELS
     ]
@@ -180,12 +256,15 @@ FAULTS = [
     ("add", lambda call, total, update, gate: call(total, update)),
     ("rescale", lambda call, x, scale, soft_cap: call(x, scale)),
     ("rescale", lambda call, x, *rest: call(x.clamp_(-1e4, 1e4), *rest)),
+    ("multiply", lambda call, x, factors, activation: call(x, factors)),
+    ("multiply", lambda call, x, factors, activation: call(x, factors[:1].expand_as(x), activation)),
     ("sum_squares", lambda call, x, out: call(x.as_strided(x.shape, (x.shape[1], 1)), out)),
     ("norm_by_sums", lambda call, x, sums, full_width, norm: call(x, sums, x.shape[1], norm)),
     ("norm", lambda call, x, norm, out: call(x, replace(norm, bias=None), out)),
     ("add_norm", lambda call, residual, *rest: call(residual.clone(), *rest)),
     ("linear", lambda call, x, matrix, out: call(x[:64], matrix, out[:64])),
     ("activated_linear", lambda call, x, matrix, activation, out: call(x, matrix, "relu", out)),
+    ("activated_linear", replaced_activation("relu2", "relu")),
     ("route", changed(selection_bias=None)),
     ("route", changed(top_group_count=8)),
     ("route", changed(renormalize=False)),
@@ -206,7 +285,68 @@ FAULTS = [
 
 @pytest.mark.parametrize(("name", "change"), FAULTS, ids=[name for name, _ in FAULTS])
 def test_a_wrong_kernel_is_named(name, change):
-    assert failures(planted(name, change)) == [name]
+    operands = OPERANDS[:1] if name in [*DENSE, "sample"] else OPERANDS
+    assert failures(planted(name, change), operands=operands) == [name]
+
+
+VARIATION_FAULTS = [
+    ("router", "route", without_bias("matrix")),
+    ("router", "route", changed(expert_scales=None)),
+    ("clamped", "mix_experts", without_bias("gate_up")),
+    ("clamped", "mix_experts", first_experts_bias),
+    ("clamped", "mix_experts", unclamped),
+    ("clamped", "activated_linear", unclamped),
+    ("ungated", "mix_experts", changed(activation="relu")),
+    ("tables", "rotate_and_cache", first_axis_only),
+    ("tables", "rotate_and_cache", changed(query_scales=None)),
+    ("tables", "attend", sinks_counted_twice),
+    ("tables", "attend", no_sinks_unless_split),
+    ("tables", "attend", dense_blocks),
+    ("keys_as_values", "rotate_and_cache", changed(value_norm=None)),
+    ("shared_cache", "rotate_and_cache", overwritten_shared_cache),
+    ("shared_cache", "attend", changed(window=0)),
+    ("latent", "attend_latent", altered("rotary", lambda table: table[:1].expand_as(table))),
+    (
+        "latent",
+        "attend_latent",
+        altered("latent_norm", lambda norm: replace(norm, weight=norm.weight.sign())),
+    ),
+    ("latent", "attend_latent", altered("key_up", lambda stack: replace(stack, values=stack.values.flip(0)))),
+    ("latent", "attend_latent", one_nan),
+    ("delta", "norm", lambda call, x, norm, out: call(x[:80], norm, out[:80])),
+    ("delta", "recur", altered("taps", lambda taps: taps.flip(0))),
+    ("delta", "recur", altered("log_decay", lambda rates: rates - 1)),
+    ("delta", "recur", stale_state),
+    *(("delta", "recur", forgetting(part, after_decodes=kind)) for part in (0, 1) for kind in (False, True)),
+    ("mamba2", "recur", altered("bias", lambda _: None)),
+    ("mamba2", "recur", altered("skip", lambda _: None)),
+    ("mamba2", "recur", altered("step_bias", lambda biases: biases.flip(0))),
+    ("mamba2", "recur", forgetting(1, after_decodes=True)),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("operand", "name", "change"), VARIATION_FAULTS, ids=[f"{case[0]}-{case[1]}" for case in VARIATION_FAULTS]
+)
+def test_a_kernel_that_is_wrong_only_for_some_models_is_named(operand, name, change):
+    operands = [OPERANDS[0], VARIATIONS[operand]]
+    assert name in failures(planted(name, change), replace(TINY, sampler_rows=0), operands)
+
+
+def test_honest_rounding_passes_for_every_kind_of_operand():
+    assert failures(Bfloat16Kernels, operands=[OPERANDS[0], *VARIATIONS.values()]) == []
+
+
+def test_operands_that_differ_only_in_an_option_are_each_checked():
+    seen = set()
+
+    def attend(call, qkv, attention, *rest):
+        seen.add((attention.projections, attention.sinks is None))
+        call(qkv, attention, *rest)
+
+    failures(planted("attend", attend), operands=[OPERANDS[0], *VARIATIONS.values(), attention_of(2, 1, 16)])
+    assert seen == {("qkv", False), ("qkv", True), ("qk", True), ("q", True)}
 
 
 def test_rotating_by_the_cache_position_is_caught():

@@ -149,6 +149,41 @@ def meta_operands(bounds, *, heads=(4, 2, 16), units=128, format=None, expert_co
     ]
 
 
+def meta_variations(
+    bounds, *, heads=(2, 1, 16), latent=(2, 32, 16, 16, 16), state=(2, 1, 16, 16), format=None
+):
+    """For the self-check, by name: operands with all that `meta_operands` leaves out."""
+    kernels, (head_count, _, size) = ReferenceKernels(bounds, meta), heads
+    format = format or MatrixFormat(bounds.weight_dtype)
+    rotary = meta("", (bounds.max_context, size), torch.float32)
+    scales = meta("", 4, torch.float32)
+    router, clamped = meta_experts(
+        kernels, format, 64, 4, 32, top_k=2, activation="clamped_swiglu", bias=True, expert_scales=scales
+    )
+    return {
+        "tables": attention_of(
+            *heads,
+            rotary=rotary,
+            rotary_axes=meta("", size // 2, torch.int32),
+            query_scales=meta("", bounds.max_context, torch.float32),
+            sinks=meta("", head_count, torch.float32),
+        ),
+        "keys_as_values": attention_of(
+            *heads,
+            rotary=rotary,
+            projections="qk",
+            value_norm=Norm(meta("", size, torch.float32), None, 1e-6),
+        ),
+        "shared_cache": attention_of(*heads, rotary=rotary, projections="q"),
+        "router": router,
+        "clamped": clamped,
+        "ungated": meta_experts(kernels, format, 32, 4, 48, top_k=2, activation="relu2")[1],
+        "latent": meta_latent_attention(kernels, format, *latent),
+        "delta": meta_recurrence("delta", *state),
+        "mamba2": meta_recurrence("mamba2", *state),
+    }
+
+
 class Side:
     """One kernel set, whose every buffer starts as garbage and lies between guards."""
 

@@ -68,14 +68,16 @@ class PagedAttention:
         group_size = attention.head_count // attention.kv_head_count
         tiling = _long_tiling(self._bounds, attention.head_size)
         short_rows = min(max(16, launch.padded(group_size)), tiling.rows)
-        tile_per_chunk = batch.longest_chunk * group_size <= short_rows
+        # An encoder has no decodes to gain by short tiles or splits, so images of all sizes share a variant.
+        most_splits = self._most_splits if attention.causal else 1
+        tile_per_chunk = attention.causal and batch.longest_chunk * group_size <= short_rows
         if tile_per_chunk:
             tiling = tiling._replace(
                 rows=short_rows, warps=4 if short_rows <= 32 and attention.head_size <= 256 else 8
             )
         tile_count = chunk_count if tile_per_chunk else chunk_tiles.tile_count(batch, group_size, tiling.rows)
         program_count = tile_count * attention.kv_head_count
-        split_count = max(1, min(self._most_splits, _SPLIT_TILE_ROWS // (program_count * tiling.rows)))
+        split_count = max(1, min(most_splits, _SPLIT_TILE_ROWS // (program_count * tiling.rows)))
         row_count = token_count * attention.head_count
         assert split_count == 1 or row_count * split_count <= len(self._scratch[_LOG_MASSES])
         rotated_size = 0 if rotated is None else rotated.shape[2]

@@ -1,0 +1,86 @@
+"""One kernel set, and random inputs that are the same for any set."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ullage_kernels.formats import MatrixFormat
+from ullage_kernels.interface import Bounds, Kernels
+from ullage_kernels.operands import (
+    Batch,
+    Matrix,
+    Norm,
+)
+
+TOKENS = 80  # with 1, enough to reach the tiles for both small and large batches
+CONTEXT = 300
+SLOTS = 3
+SOFT_CAP = 1.5  # a model's own cap is too high to change random scores
+
+Chunks = list[tuple[int, int, int]]
+"""The slot, first position and length of each."""
+
+
+class Trial:
+    input_dtype: torch.dtype  # random inputs are rounded to this, so that both sets hold them exactly
+
+    def __init__(self, kernel_type: type[Kernels], bounds: Bounds, device: torch.device) -> None:
+        self.bounds = replace(bounds, max_tokens=TOKENS, max_sequences=SLOTS)
+        self.device = device
+        self.generator = torch.Generator().manual_seed(0)
+        self.kernels = kernel_type(self.bounds, self.reserve)
+
+    def reserve(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size_bytes = math.prod(shape) * dtype.itemsize
+        memory = torch.zeros(size_bytes + 256, dtype=torch.uint8, device=self.device)
+        start = -memory.data_ptr() % 256
+        return memory[start : start + size_bytes].view(dtype).view(shape)
+
+    def random(self, *shape: int, mean: float = 0.0) -> Tensor:
+        return (torch.randn(shape, generator=self.generator) + mean).to(self.input_dtype).float()
+
+    def blank(self, *shape: int) -> Tensor:
+        return self.reserve("out", shape, self.kernels.activation_dtype).fill_(torch.nan)
+
+    def activations(self, *shape: int, mean: float = 0.0) -> Tensor:
+        return self.blank(*shape).copy_(self.random(*shape, mean=mean))
+
+    def vector(self, like: Tensor | None, *, mean: float = 0.0, spread: float = 1.0) -> Tensor | None:
+        """Random float32 values in place of an operand's optional vector."""
+        return None if like is None else (mean + spread * self.random(len(like))).to(self.device)
+
+    def norm(self, width: int, *, bias: bool = False, mean: float = 1.0) -> Norm:
+        weight, offsets = (mean + self.random(2, width) / 4).to(self.device)
+        return Norm(weight, offsets if bias else None, 1e-5)
+
+    def weights(self, rows: int, columns: int) -> Tensor:
+        return self.random(rows, columns).div_(math.sqrt(columns))
+
+    def matrix(
+        self, shape: tuple[int, ...], format: MatrixFormat, *, bias: bool = False, gated: bool = False
+    ) -> Matrix:
+        matrix = self.kernels.matrix(self.reserve, "matrix", shape, format, bias=bias, gated=gated)
+        for part in [matrix] if len(shape) == 2 else map(matrix.of_expert, range(shape[0])):
+            self.kernels.store(part, 0, self.weights(matrix.rows, matrix.columns))
+        if matrix.bias is not None:
+            # A gated matrix's offsets reach past the limits of clamped_swiglu.
+            matrix.bias.copy_(self.random(*shape[:-1]) * (4 if gated else 1))
+        return matrix
+
+    def batch(self, chunks: Chunks, *, axes: bool = False) -> Batch:
+        """No token is rotated by its own position."""
+        lengths = [length for _, _, length in chunks]
+        positions = [first + step for _, first, length in chunks for step in range(length)]
+        turns = [[CONTEXT - 1 - position, position // 2, position % 7] for position in positions]
+        integers = partial(torch.tensor, dtype=torch.int32, device=self.device)
+        return Batch(
+            slots=integers([slot for slot, _, length in chunks for _ in range(length)]),
+            positions=integers(positions),
+            rotary_positions=integers(turns if axes else [turn[0] for turn in turns]),
+            chunk_starts=integers([0, *accumulate(lengths)]),
+            longest_chunk=max(lengths),
+        )
