@@ -60,7 +60,7 @@ class _Host:
         pool = BlockPool(_RUNNING_COUNT * _LIMITS.blocks_per_sequence, layout)
         self._scheduler = Scheduler(_LIMITS, pool, Policy(True, None, lambda _: None))
         self._slots = SlotTables(_LIMITS, layout, _HostBuffers())
-        self._inputs = StepInputs(_LIMITS, _HostBuffers())
+        self._inputs = StepInputs(_LIMITS, 1, _HostBuffers())
         for index in range(_RUNNING_COUNT + waiting_count):
             self._scheduler.add(_request(index))
         for _ in range(2 * _LIMITS.block_size):

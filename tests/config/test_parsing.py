@@ -109,6 +109,8 @@ def test_a_value_may_be_spelt_as_people_spell_it(key, typed, meant):
         ("request_timeout_seconds", 0, "above 0"),
         ("limit_mm_per_prompt", {"images": 2}, "nearest is image"),
         ("limit_mm_per_prompt", 4, "an object"),
+        ("mm_processor_kwargs", {"min_pixels": 9, "max_pixels": 8}, "must not be more than max_pixels"),
+        ("mm_processor_kwargs", {"max_pixel": 8}, "nearest is max_pixels"),
         ("speculative_config", {"method": "eagle"}, "for method.*ngram"),
         ("speculative_config", "{", "invalid JSON"),
         ("speculative_config", {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "not be more"),

@@ -20,7 +20,7 @@ from tests.support.promises import (
 )
 from tests.support.rig import Rig
 from tests.support.server import Server, is_alive, wait_until
-from tests.support.tiny_vision import file_of, noise, save_tiny_vision
+from tests.support.tiny_vision import file_of, noise, save_original_internvl, save_tiny_vision
 from ullage.memory.machine import tree_pss_bytes
 from ullage_client import Client, OverloadedError
 from ullage_kernels.cpu.kernels import CpuKernels
@@ -137,11 +137,14 @@ def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(tin
     assert "tensor_parallel_size 3 does not divide" in server.log and "Use one of: 1, 2, 4." in server.log
 
 
-@pytest.fixture(scope="module")
-def four_ranks(tmp_path_factory):
-    """A tiny image model, with two KV heads."""
-    folder = tmp_path_factory.mktemp("idefics")
-    save_tiny_vision(folder)
+@pytest.fixture(scope="module", params=["internvl_chat", pytest.param("qwen2_5_vl", marks=pytest.mark.slow)])
+def four_ranks(request, tmp_path_factory):
+    """A tiny image model in its published layout, with two KV heads."""
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "internvl_chat":
+        save_original_internvl(folder)
+    else:
+        save_tiny_vision(folder, request.param)
     settings = {
         "memory_limit": MEMORY_LIMIT_BYTES,
         "max_queued_bytes": QUEUE_BYTES,
@@ -191,7 +194,7 @@ def test_hang_batches_of_8_prompts_with_8_images_each_all_finish_on_4_ranks(four
 
 def test_only_the_same_picture_hits_the_cache(client):
     red, blue, red_again = (
-        describe(client, [Image.new("RGB", (64, 64), name)]) for name in ("red", "blue", "red")
+        describe(client, [Image.new("RGB", (80, 80), name)]) for name in ("red", "blue", "red")
     )
 
     assert (red.prompt.cached_tokens, blue.prompt.cached_tokens) == (0, 0)

@@ -1,14 +1,18 @@
 """Image files as people send them, and every refusal that comes before any encoding."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
+import transformers
 from PIL import Image
 
-from tests.support.tiny_vision import file_of, noise, save_tiny_vision
+from tests.support.tiny_vision import file_of, noise
 from ullage.config.limits import MAX_IMAGE_BYTES, resolve_limits
-from ullage.config.settings import MediaLimits, Settings
+from ullage.config.settings import MediaLimits, PixelLimits, Settings
 from ullage.grammars.matchers import Grammars
-from ullage.messages.errors import ContextLengthError, InvalidRequestError
+from ullage.messages.errors import ContextLengthError, InvalidRequestError, LoadError
 from ullage.messages.requests import Chat, Request
 from ullage.serving.admission import images
 from ullage.serving.admission.images import decode_image
@@ -30,14 +34,13 @@ def admitter(folder, **settings):
         admission.screen(request)
         return admission.admit(request)
 
+    admit.limits = limits
     return admit
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("idefics")
-    save_tiny_vision(folder)
-    return folder
+def folder(tiny):
+    return tiny("idefics3").folder
 
 
 @pytest.fixture(scope="module")
@@ -165,3 +168,84 @@ def test_a_limit_of_zero_turns_images_off(folder):
     with pytest.raises(InvalidRequestError, match="takes no images"):
         admit("<image>", PICTURE)
     assert "Hello" in admit(Chat(messages=[{"role": "user", "content": "Hello"}])).prompt_text
+
+
+def test_a_pictures_tokens_are_those_of_transformers_processor(tiny):
+    model = tiny("idefics3")
+    theirs = transformers.Idefics3Processor(model.processor, model.tokenizer, image_seq_len=16)
+
+    for picture in (noise(0), noise(1, 20, 70)):
+        expected = theirs(text="See <image>.", images=[picture])["input_ids"][0]
+        assert admitter(model.folder)("See <image>.", file_of(picture)).prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "least", "most"),
+    [
+        (None, 4 * 64, 256 * 64),
+        (PixelLimits(max_pixels=100), 100, 100),
+        (PixelLimits(min_pixels=640, max_pixels=640), 640, 640),
+        (PixelLimits(min_pixels=20_000), 20_000, 20_000),
+        (PixelLimits(max_pixels=40_000), 4 * 64, 40_000),
+    ],
+)
+def test_a_whole_picture_is_scaled_as_by_its_processor_and_fits_the_largest_slot(tiny, asked, least, most):
+    model = tiny("qwen2_vl")
+    admit = admitter(model.folder, mm_processor_kwargs=asked)
+
+    for size in [(1, 1), (200, 1), (7, 1399), (2000, 10), (61, 45), (500, 400)]:
+        picture = noise(0, *size)
+        (tile,) = admit("<image>", file_of(picture)).tiles
+
+        made = model.processor(picture, size={"shortest_edge": least, "longest_edge": most})
+        assert [1, 2 * tile.row_count, 2 * tile.column_count] == made["image_grid_thw"][0].tolist()
+        assert tile.token_count <= admit.limits.encoder.tile_tokens
+
+
+@pytest.mark.parametrize(
+    ("prompt", "files", "kind", "message"),
+    [
+        (
+            "<image>",
+            [file_of(noise(0, 402, 2))],
+            InvalidRequestError,
+            "402 × 2, but one side may be at most 200",
+        ),
+        ("<video>", [], InvalidRequestError, "placeholder <video>, but video is not supported"),
+        ("<image>", [file_of(noise(0, 900, 900))], ContextLengthError, "256 of them for images"),
+    ],
+    ids=["thin", "video", "long"],
+)
+def test_what_a_qwen_model_cannot_take_is_refused_by_name(tiny, monkeypatch, prompt, files, kind, message):
+    monkeypatch.setattr(images, "decode_image", lambda *_: pytest.fail("a file was decoded"))
+
+    with pytest.raises(kind, match=message):
+        admitter(tiny("qwen2_vl").folder, max_model_len=200)(prompt, *files)
+
+
+def test_a_processor_with_other_patches_than_the_encoders_is_refused(tiny, tmp_path):
+    shutil.copytree(tiny("qwen2_vl").folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"patch_size": 14}))
+
+    with pytest.raises(
+        LoadError, match="patch_size and merge_size are 14 and 2, and the encoder's are 4 and 2"
+    ):
+        admitter(tmp_path)
+
+
+def test_internvl_chat_takes_its_own_placeholder_in_a_prompt_and_as_text_in_a_message(tiny, tmp_path):
+    model = tiny("internvl_chat")
+    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "preprocessor_config.json").unlink()
+    admit, square = admitter(tmp_path), file_of(noise(0, 32, 32))
+    image = "<img>" + "<IMG_CONTEXT>" * 16 + "</img>"
+    content = [{"type": "image"}, {"type": "text", "text": "Is <image> or <IMG_CONTEXT> a tag?"}]
+
+    prompt, chat = (
+        admit("A <image>?", square),
+        admit(Chat(messages=[{"role": "user", "content": content}]), square),
+    )
+
+    assert model.tokenizer.decode(prompt.prompt) == f"A {image}?"
+    assert model.tokenizer.decode(chat.prompt) == f"<s>user\n{image}\n{content[1]['text']}</s><s>assistant\n"
+    assert admit("A <image>?").prompt == model.tokenizer.encode("A <image>?")

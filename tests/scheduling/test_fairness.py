@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from ullage.config.encoder_limits import EncoderLimits
 from ullage.config.limits import MIB, Limits
 from ullage.messages.engine import SequenceRequest, Tile
 from ullage.messages.requests import SamplingParams, TokenScore
@@ -49,6 +50,9 @@ class Engine:
             max_queued_requests=1024,
             max_queued_bytes=MIB,
             tiles_per_step=1,
+            encoder=EncoderLimits(
+                slot_tokens=(100, 400), tile_multiply_adds=40, step_multiply_adds=1, band_tokens=1
+            ),
         )
         self.pool = BlockPool(blocks, StateLayout(recurrent=recurrent))
         self.scheduler = Scheduler(limits, self.pool, Policy(True, None, constrain, policy))
@@ -269,12 +273,52 @@ def test_only_requests_with_one_salt_share_a_prefix():
     assert hits == [0, 0, 0, 896, 896]
 
 
-def test_beside_a_short_request_no_tile_is_encoded_twice():
+def picture(name, position=10, side=20):
+    """One of 400 tokens takes 40 steps to encode, and the larger of the two slots."""
+    return Tile(position, side, side, side**2 // 10, name.encode(), name.encode())
+
+
+def encoded_pictures(engine):
+    return [part.pixels.decode() for plan in engine.plans for part in plan.tile_parts if part.index == 0]
+
+
+def test_a_tile_that_spans_many_chunks_is_encoded_once_and_stalls_no_reply():
     engine = Engine()
-    engine.submit(5, max_tokens=50)
-    engine.submit(700, tiles=tuple(Tile(10 + 66 * index, 64, b"%d" % index, b"") for index in range(10)))
+    reply = engine.submit(5, max_tokens=200)
+    engine.submit(900, tiles=(picture("a"), picture("b", 450)))
     engine.finish()
-    assert [use.token_count for plan in engine.plans for use in plan.tiles] == [64] * 10
+    assert encoded_pictures(engine) == ["a", "b"]
+    assert sum(bool(plan.tile_uses) for plan in engine.plans) > 20
+    assert reply.token_steps[-1] - reply.token_steps[0] == 199
+
+
+def test_a_small_picture_and_a_text_prompt_pass_a_crowd_of_large_pictures():
+    engine = Engine(slots=8)
+    for index in range(30):
+        engine.submit(420, tiles=(picture(str(index)),))
+    engine.step(5)
+    small, text = engine.submit(200, tiles=(picture("small", side=8),)), engine.submit(300)
+    engine.finish()
+    assert small.wait <= 2 * 6 + 3 and text.wait <= 2
+
+
+def test_a_prompt_with_many_pictures_takes_turns_with_a_later_one():
+    engine = Engine()
+    engine.submit(2500, tiles=tuple(picture(str(index), 410 * index) for index in range(6)))
+    engine.step(5)
+    engine.submit(420, tiles=(picture("later"),))
+    engine.finish()
+    assert encoded_pictures(engine) == ["0", "later", "1", "2", "3", "4", "5"]
+
+
+@pytest.mark.parametrize(("salt", "count"), [(None, 1), ("another tenant", 2)])
+def test_a_picture_is_encoded_once_for_all_samples_and_for_another_question(salt, count):
+    engine = Engine()
+    engine.submit(412, tiles=(picture("a"),), n=4)
+    engine.finish()
+    engine.submit(430, tiles=(picture("a", 25),), cache_salt=salt)
+    engine.finish()
+    assert encoded_pictures(engine) == ["a"] * count
 
 
 class SlowConstraint:

@@ -10,7 +10,7 @@ from ullage.messages.requests import Chat, Request, SamplingParams
 from ullage.serving.admission.input_processor import InputProcessor
 from ullage.serving.tokenizer import Tokenizer
 
-LIMITS = SimpleNamespace(max_model_len=64, max_queued_bytes=2**27, vocab_size=TINY_VOCAB_SIZE, tile_bytes=0)
+LIMITS = SimpleNamespace(max_model_len=64, max_queued_bytes=2**27, vocab_size=TINY_VOCAB_SIZE, encoder=None)
 HELLO = [{"role": "user", "content": "Hi"}]
 
 

@@ -46,8 +46,23 @@ def random_request(random, stems, max_model_len, seed, batch_chance):
 def random_tiles(random, prompt_length):
     """Pictures repeat at the same places, so that prompts can share a prefix or differ only in pixels."""
     places = range(1, prompt_length - 2, 5) if random.random() < 0.3 else ()
-    pixels = [bytes([random.choice([1, 1, 2])]) for _ in places]
-    return tuple(Tile(place, 3, each, each) for place, each in zip(places, pixels, strict=True))
+    return tuple(_tile(place, 1, 3, random.choice([1, 1, 2])) for place in places)
+
+
+def varied_tiles(random, prompt_length):
+    """The large ones take several steps to encode. Some tiles touch, and some begin or end the prompt."""
+    tiles, position = [], random.randint(0, 1)
+    while True:
+        rows, columns = random.choice([(1, 3), (3, 1), (2, 4)])
+        if position + rows * columns > prompt_length:
+            return tuple(tiles)
+        tiles.append(_tile(position, rows, columns, random.randrange(rows * columns - 1)))
+        position = tiles[-1].end + random.choice([0, 2, 2])
+
+
+def _tile(position, rows, columns, colour):
+    pixels = bytes([colour, rows])
+    return Tile(position, rows, columns, (rows * columns) ** 2, pixels, pixels)
 
 
 class WatchedStream(Stream):
@@ -67,7 +82,8 @@ class Client:
     def __init__(self, world, request, arrival_time):
         random = world.random
         self.request, self.arrival_time = request, arrival_time
-        self.tiles = random_tiles(random, len(request.prompt)) if world.limits.tiles_per_step else ()
+        tiles = varied_tiles if world.has_many_pictures else random_tiles
+        self.tiles = tiles(random, len(request.prompt)) if world.limits.encoder else ()
         self.cancel_time = arrival_time + random.randint(0, 30) if random.random() < world.impatience else -1
         self.timeout_seconds = random.randint(1, 40) if random.random() < world.impatience / 2 else None
         self.ending = None  # "answer", or an error's code

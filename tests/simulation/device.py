@@ -38,6 +38,7 @@ class ToyRunner:
         ]
         self._histories = [[0] * (limits.max_model_len + 1) for _ in range(limits.max_num_seqs)]
         self._assignments, self._masks = {}, {}
+        self._tiles = {}  # by the encoder's slot: the pixels, and how many parts are still to come
         self._queued = deque()
 
     def launch(self, plan):
@@ -47,7 +48,7 @@ class ToyRunner:
         assert sum(chunk.token_count for chunk in plan.chunks) <= self._limits.max_num_batched_tokens
         assert all(0 <= c.sample_count <= c.row_count <= c.token_count and c.row_count for c in plan.chunks)
         assert plan.steps_in_flight == len(self._queued) <= self.asynchronous
-        assert len(plan.tiles) <= self._limits.tiles_per_step
+        assert len(plan.tile_parts) <= self._limits.tiles_per_step
         for earlier in self._queued:
             self._world.seen["overlapped step"] += 1
             busy = {chunk.slot for chunk in earlier.chunks}
@@ -77,6 +78,7 @@ class ToyRunner:
         rows = [row for chunk in plan.chunks for row in self._run(chunk)]
         for copy in plan.saves:
             self._save(copy)
+        self._encode(plan)
         faults = {index: row for index, row in enumerate(rows) if isinstance(row, str)}
         return StepResult([_FAILED_ROW if isinstance(row, str) else row for row in rows], faults)
 
@@ -109,14 +111,31 @@ class ToyRunner:
                 if 0 <= position - chunk.start < chunk.token_count:
                     wanted[first_token + position - chunk.start] = patch
             first_token += chunk.token_count
+        finished = {slot for slot, (_, left_count) in self._tiles.items() if not left_count}
+        assert finished >= {use.slot for use in plan.tile_uses}, "a tile was used half encoded"
         given = {
-            use.first_token + index: (use.pixels[0], use.skipped_count + index)
-            for use in plan.tiles
+            use.first_token + index: (*self._tiles[use.slot][0], use.skipped_count + index)
+            for use in plan.tile_uses
             for index in range(use.token_count)
         }
         assert given == wanted, "a tile is missing or misplaced"
-        self._world.seen["tile"] += len(plan.tiles)
-        self._world.seen["split tile"] += sum(use.skipped_count > 0 for use in plan.tiles)
+        self._world.seen["tile"] += len(plan.tile_uses)
+        self._world.seen["split tile"] += sum(use.skipped_count > 0 for use in plan.tile_uses)
+
+    def _encode(self, plan):
+        limits, seen, work = self._limits.encoder, self._world.seen, 0
+        for part in plan.tile_parts:
+            token_count = part.row_count * part.column_count
+            assert token_count <= limits.slot_tokens[part.slot]
+            pixels, left_count = self._tiles.get(part.slot, (b"", 0))
+            if part.index == 0:
+                seen["abandoned tile"] += left_count > 0
+                pixels, left_count = part.pixels, part.count
+            assert left_count == part.count - part.index, "a tile's parts came out of order"
+            self._tiles[part.slot] = pixels, left_count - 1
+            work += token_count**2 // part.count
+            assert work <= limits.step_multiply_adds, "a step encoded too much"
+        seen["step of encoding alone"] += not plan.chunks
 
     def _run(self, chunk):
         """Yield a score, or the name of a fault, for each of the chunk's rows."""

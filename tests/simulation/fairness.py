@@ -16,9 +16,12 @@ class FairnessWatch:
         before, waiting = dict(scheduler._running), dict(scheduler._queue.waiting)
         replies = [each for each in before.values() if self._is_owed_a_token(each)]
         short, had_a_slot = self._lone_short_prompt(), bool(scheduler._free_slots)
+        asking, claims = dict(scheduler._tiles._asking), dict(scheduler._tiles._claims)
 
         plan = self._schedule()
 
+        self._check_tile_slots(asking)
+        seen["preempted with a tile"] += any(each.id in scheduler._queue.waiting for each in claims)
         running = scheduler._running
         served = scheduler._in_flight[-1].sequences if plan else []
         started = [each for each in waiting.values() if each.id in running]
@@ -36,6 +39,26 @@ class FairnessWatch:
             assert self._waits[short] < SHORT_WAIT_STEPS, "a short prompt waited behind long ones"
             seen["short prompt among long ones"] += len(waiting) > 2
         return plan
+
+    def _check_tile_slots(self, asked_before):
+        """A slot that is given out goes to nobody who asked later than one who could have used it."""
+        tiles, running = self._scheduler._tiles, self._scheduler._running
+        holders = Counter(slot for claim in tiles._claims.values() for slot in claim.slots)
+        assert all(each.id in running for each in tiles._claims), "an encoder's slot leaked"
+        assert all(slot.holder_count == holders[slot] for slot in tiles._slots), "an encoder's slot leaked"
+        held = {
+            (each, id(tile)): slot
+            for each, claim in tiles._claims.items()
+            for tile, slot in zip(claim.tiles, claim.slots, strict=False)
+        }
+        passed = []
+        for sequence, tile in asked_before.items():
+            if tiles._asking.get(sequence) is tile and sequence.assigned:
+                passed.append(tile.token_count)
+            elif slot := held.get((sequence, id(tile))):
+                assert all(slot.token_count < count for count in passed), "a tile was passed over"
+        self._world.seen["shared tile"] += any(count > 1 for count in holders.values())
+        self._world.seen["wait for the encoder"] += bool(passed)
 
     @staticmethod
     def _is_owed_a_token(sequence):

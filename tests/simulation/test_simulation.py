@@ -12,13 +12,14 @@ from ullage.scheduling.request_queue import RequestQueue
 from ullage.scheduling.saved_states import SavedStates
 from ullage.scheduling.scheduler import Scheduler
 from ullage.scheduling.sequence import Sequence
-from ullage.scheduling.step import Step
+from ullage.scheduling.tile_slots import TileSlots
 from ullage.serving.output.stream import Stream
 from ullage.serving.recovery.journal import JournalEntry
 from ullage.serving.recovery.submissions import Submissions
 from ullage.serving.recovery.supervisor import Supervisor
 
 SEEDS = range(600)
+PICTURE_SEEDS = range(1005, 1505, 10)  # of worlds where most requests want the image encoder
 
 
 @pytest.fixture(autouse=True)
@@ -39,11 +40,17 @@ def test_every_request_ends_once_with_its_undisturbed_output():
     assert [event for event in events if seen[event] < 20] == []
 
 
+def test_requests_that_compete_for_the_image_encoder_all_end_rightly():
+    seen = simulate(PICTURE_SEEDS)
+    events = ["shared tile", "wait for the encoder", "step of encoding alone", "abandoned tile"]
+    assert [event for event in [*events, "preempted with a tile", "replay"] if seen[event] < 5] == []
+
+
 @pytest.mark.parametrize(
     "seed",
     [
         pytest.param(850, id="a draft reaches the fatal token again after each replay"),
-        pytest.param(9810, id="a reply outgrows its place just before it ends"),
+        pytest.param(21859, id="a reply outgrows its place just before it ends"),
     ],
 )
 def test_a_rare_history_ends_rightly(seed):
@@ -131,10 +138,18 @@ def oldest_gives_way(victim, queue, candidates):
     return min(candidates, key=lambda sequence: sequence.id, default=None)
 
 
-def tiles_placed_as_if_first(add_tiles, step, sequence, token_count):
-    budget, step.token_budget = step.token_budget, step._limits.max_num_batched_tokens
-    token_count, step.token_budget = add_tiles(step, sequence, token_count), budget
-    return token_count
+def tiles_placed_as_if_first(use, tiles, sequence, token_count, first_token):
+    return use(tiles, sequence, token_count, 0)
+
+
+def ready_once_it_has_a_slot(ready_count, tiles, sequence):
+    claim = tiles._claims.get(sequence)
+    return sequence.gap if claim and len(claim.slots) == len(claim.tiles) else ready_count(tiles, sequence)
+
+
+def latest_asker_first(grant, tiles):
+    tiles._asking = dict(reversed(tiles._asking.items()))
+    return grant(tiles)
 
 
 def never_restored(add_copies, states, plan, sequences):
@@ -175,7 +190,10 @@ def nothing_done(method, *arguments):
         (SavedStates, "add_copies", never_restored, "differ|wrong context|for no reason"),
         (SavedStates, "add_copies", saved_a_step_early, "differ|wrong context"),
         (SavedStates, "last_saved", hit_without_a_state, "differ|wrong context|for no reason"),
-        (Step, "_add_tiles", tiles_placed_as_if_first, "misplaced"),
+        (TileSlots, "use", tiles_placed_as_if_first, "misplaced"),
+        (TileSlots, "ready_count", ready_once_it_has_a_slot, "half encoded"),
+        (TileSlots, "remove", nothing_done, "slot leaked"),
+        (TileSlots, "_grant", latest_asker_first, "passed over"),
         (FairShare, "_serve_in_turn", turn_takes_the_whole_step, "short prompt waited"),
         (RequestQueue, "victim", oldest_gives_way, "oldest sequence was preempted"),
         (Stream, "_grow", nothing_done, "outgrew its place"),
@@ -190,5 +208,5 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, method, bug, symptom):
     original = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments: bug(original, *arguments))
     with pytest.raises(AssertionError, match=symptom) as caught:
-        simulate(SEEDS)
+        simulate(PICTURE_SEEDS if owner is TileSlots else SEEDS)
     assert "Replay it with" in caught.value.__notes__[0]

@@ -108,9 +108,7 @@ def undisturbed_reply(prompt, tiles, sampling, seed, max_length):
 def patches_of(tiles):
     """What takes the place of a token's embedding, by position."""
     return {
-        tile.position + offset: (tile.pixels[0], offset)
-        for tile in tiles
-        for offset in range(tile.token_count)
+        tile.position + offset: (*tile.pixels, offset) for tile in tiles for offset in range(tile.token_count)
     }
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from tests.simulation import toy
 from tests.simulation.client import Client, random_request
 from tests.simulation.process import LONGEST_DELAY_SECONDS, SimulatedEngine
+from ullage.config.encoder_limits import EncoderLimits
 from ullage.config.limits import MIB, Limits
 from ullage.config.settings import Speculation
 from ullage.memory.grouping import group_layers
@@ -74,7 +75,13 @@ class World:
                 max_queued_requests=16,
                 max_queued_bytes=64 * MIB,
                 tiles_per_step=0,
+                encoder=None,
             )
+        self.has_many_pictures = not self._has_heavy_load and seed >= 1000 and seed % 10 == 5
+        if self.has_many_pictures:
+            roomy = {"max_queued_requests": 16, "max_queued_bytes": 64 * MIB, "max_num_batched_tokens": 16}
+            limits = replace(limits, max_model_len=40, max_num_seqs=6, block_size=2, **roomy)
+            self.limits = limits = _with_encoder(limits, random.randint(1, 2))
         self.plan = MemoryPlan(
             device="cpu", rank_count=1, limits=limits, budget_bytes=0, lines=(), block_count=0, total_bytes=0
         )
@@ -192,9 +199,24 @@ class World:
         ]
         if self._has_heavy_load:
             clients = self._long_requests_then_a_short_one(bursts[0])
+        if self.has_many_pictures:
+            clients += self._short_prompts_with_long_replies(bursts[0])
         for client in random.sample(clients, random.choice([0, 0, 0, 1, 1, 2])):
             client.poison = random.choice(["crash", "hang"])
         return clients
+
+    def _short_prompts_with_long_replies(self, start):
+        """The replies outgrow the pool while later prompts hold the encoder's slots."""
+        random = self.random
+        prompts = [tuple(random.choices(range(1, 6), k=random.randint(9, 24))) for _ in range(8)]
+        return [
+            Client(
+                self,
+                Request(prompt, SamplingParams(seed=seed, ignore_eos=True)),
+                start + random.randint(0, 9),
+            )
+            for seed, prompt in enumerate(prompts, 100)
+        ]
 
     def _long_requests_then_a_short_one(self, start):
         random, clients = self.random, []
@@ -215,7 +237,7 @@ async def _settle():
 
 def _random_limits(random):
     sequence_count = random.randint(1, 6)
-    return Limits(
+    limits = Limits(
         max_model_len=random.choice([random.randint(8, 48), random.randint(8, 72)]),
         max_num_seqs=sequence_count,
         max_num_batched_tokens=sequence_count + random.choice([0, 2, 7, 14, 40]),
@@ -226,6 +248,17 @@ def _random_limits(random):
         max_queued_bytes=random.choice([24 * 1024, 5 * MIB, 64 * MIB, 64 * MIB]),
         tiles_per_step=random.choice([0, 0, 1, 2]),
     )
+    return _with_encoder(limits, limits.tiles_per_step)
+
+
+def _with_encoder(limits, tiles_per_step):
+    encoder = EncoderLimits(
+        slot_tokens=(3,) * tiles_per_step + (8,),
+        tile_multiply_adds=64,
+        step_multiply_adds=10 * tiles_per_step,
+        band_tokens=1,
+    )
+    return replace(limits, tiles_per_step=tiles_per_step, encoder=encoder if tiles_per_step else None)
 
 
 def _random_states(random):

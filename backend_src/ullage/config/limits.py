@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ullage.config.checkpoint import Checkpoint
+from ullage.config.encoder_limits import EncoderLimits, resolve_encoder_limits, tiles_per_step
 from ullage.config.settings import Settings
 from ullage_protocol.gateway_memory import DEFAULT_GATEWAY_BYTES, GATEWAY_VARIABLE
 from ullage_protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS
@@ -41,8 +42,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_pool_bytes: int | None = None  # of all ranks that share a budget, if other models share it too
     max_grammar_bytes: int = 0  # for grammars' processes, in host memory
     max_images: int = 0  # in one prompt
-    tiles_per_step: int = 0
-    tile_bytes: int = 0
+    tiles_per_step: int = 0  # that the image encoder works on
+    tile_bytes: int = 0  # of the largest tile's pixels
+    encoder: EncoderLimits | None = None
 
     @property
     def host_headroom_bytes(self) -> int:
@@ -77,8 +79,11 @@ def resolve_limits(
     )
     cpu_queue_bytes = 768 * MIB if vision else 128 * MIB
     queue_bytes = settings.max_queued_bytes or (cpu_queue_bytes if on_cpu else 2 * GIB)
+    context = settings.max_model_len or checkpoint.decoder.max_positions
+    pixels = settings.mm_processor_kwargs
+    encoder = resolve_encoder_limits(vision, pixels, context, on_cpu=on_cpu) if vision else None
     return Limits(
-        max_model_len=settings.max_model_len or checkpoint.decoder.max_positions,
+        max_model_len=context,
         max_num_seqs=min(sequence_count, token_budget),
         max_num_batched_tokens=token_budget,
         block_size=settings.block_size,
@@ -90,7 +95,8 @@ def resolve_limits(
         max_grammar_bytes=SHARED_GRAMMAR_HEAP_BYTES
         + _SANDBOX_BYTES
         + sequence_count * _GRAMMAR_PROCESS_BYTES,
-        tile_bytes=vision.tile_bytes if vision else 0,
+        tile_bytes=encoder.tile_tokens * vision.token_bytes if vision and encoder else 0,
         max_images=settings.limit_mm_per_prompt.image if vision else 0,
-        tiles_per_step=(1 if on_cpu else 8) if vision else 0,
+        tiles_per_step=tiles_per_step(on_cpu=on_cpu) if vision else 0,
+        encoder=encoder,
     )

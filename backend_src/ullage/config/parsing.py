@@ -11,7 +11,15 @@ from typing import Any
 from ullage.config import vllm_settings
 from ullage.config.file_names import from_os_path, to_os_path
 from ullage.config.json_file import read_json_object
-from ullage.config.settings import SETTINGS, MediaLimits, Setting, Settings, Speculation, declared_settings
+from ullage.config.settings import (
+    SETTINGS,
+    MediaLimits,
+    PixelLimits,
+    Setting,
+    Settings,
+    Speculation,
+    declared_settings,
+)
 from ullage.config.spellings import JSON_OBJECT, is_template
 
 MAX_FILE_BYTES = 2**20
@@ -125,6 +133,8 @@ def _read(key: str, value: object) -> object:
         return _speculation(value)
     if key == "limit_mm_per_prompt":
         return _media_limits(value)
+    if key == "mm_processor_kwargs":
+        return _pixel_limits(value)
     return SETTINGS[key].spelling.read(value)
 
 
@@ -201,3 +211,12 @@ def _media_limits(value: object) -> MediaLimits:
         value, dict.fromkeys(("image", "video", "audio"), declared_settings(MediaLimits)["image"])
     )
     return MediaLimits(image=fields.get("image", MediaLimits().image))
+
+
+def _pixel_limits(value: object) -> PixelLimits | None:
+    if vllm_settings.is_off(value):
+        return None
+    fields = _nested(value, declared_settings(PixelLimits))
+    if len(fields) == 2 and fields["min_pixels"] > fields["max_pixels"]:
+        raise ValueError("min_pixels must not be more than max_pixels")
+    return PixelLimits(**fields) if fields else None

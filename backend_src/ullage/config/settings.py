@@ -70,6 +70,21 @@ class MediaLimits(Struct, frozen=True, kw_only=True):
     image: Annotated[int, Setting(count(0, 1024), "The most images in one request.")] = 8
 
 
+class PixelLimits(Struct, frozen=True, kw_only=True):
+    min_pixels: Annotated[
+        int | None,
+        Setting(count(1, 2**24), "A picture with fewer pixels is scaled up.", "If unset, the model's own."),
+    ] = None
+    max_pixels: Annotated[
+        int | None,
+        Setting(
+            count(1, 2**26),
+            "A picture with more pixels is scaled down.",
+            "If unset, the model's own, but no more than makes 1,024 tokens on CPU and 4,096 on GPU.",
+        ),
+    ] = None
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     model: Annotated[
         str,
@@ -224,8 +239,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Setting(
             or_auto(count(1, 2**14)),
             "Sequences that run at once.",
-            "If unset, 64 on CPU and 256 on GPU, but never above `max_num_batched_tokens`. Times "
-            "`max_model_len`, it must stay under about 2.1 billion.",
+            "If unset, 64 on CPU and 256 on GPU, but never above `max_num_batched_tokens`, and lower if a "
+            "model's recurrent state would not fit. Times `max_model_len`, it must stay under about 2.1 "
+            "billion.",
         ),
     ] = None
     max_num_batched_tokens: Annotated[
@@ -233,7 +249,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         Setting(
             or_auto(count(1, 2**20)),
             "Tokens in one step; longer prompts run in chunks.",
-            "If unset, 256 on CPU and 8,192 on GPU, but never below `max_num_seqs` plus one image tile's "
+            "If unset, 256 on CPU and 8,192 on GPU, but never below `max_num_seqs` plus one square tile's "
             "tokens.",
         ),
     ] = None
@@ -251,9 +267,21 @@ class Settings(Struct, frozen=True, kw_only=True):
     limit_mm_per_prompt: Annotated[
         MediaLimits, Setting(JSON_OBJECT, 'Limits on a request\'s media, such as {"image": 4}.')
     ] = MediaLimits()
+    mm_processor_kwargs: Annotated[
+        PixelLimits | None,
+        Setting(
+            JSON_OBJECT,
+            'How pictures are scaled, such as {"max_pixels": 1003520}.',
+            "For [models that take a picture whole](images.md#size). Others ignore it.",
+        ),
+    ] = None
     speculative_config: Annotated[
         Speculation | None,
-        Setting(JSON_OBJECT, 'Draft from the sequence\'s own earlier tokens, such as {"method": "ngram"}.'),
+        Setting(
+            JSON_OBJECT,
+            'Draft from the sequence\'s own earlier tokens, such as {"method": "ngram"}.',
+            "It is refused for a model with recurrent layers.",
+        ),
     ] = None
 
     max_queued_requests: Annotated[

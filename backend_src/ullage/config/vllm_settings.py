@@ -103,7 +103,6 @@ UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = {
     "logprobs_mode": (("raw_logprobs",), "logprobs are always those of the raw distribution"),
     "long_lora_scaling_factors": ((), _MERGE),
     "mm_encoder_only": ((), "one engine encodes, prefills and decodes"),
-    "mm_processor_kwargs": ((), "edit a local copy of the model's preprocessor_config.json"),
     "model_class_overrides": ((), _NO_PLUGINS),
     "model_weights": ((), "give the folder or the hub name as model"),
     "nnodes": (("1",), _ONE_HOST),
@@ -141,15 +140,15 @@ def does_nothing(key: str, values: Mapping[str, object]) -> bool:
     """Whether an unsupported setting asks only for what happens anyway."""
     if key in _SAME_AS and values[key] == values.get(_SAME_AS[key]):
         return True
-    if key == "enable_reasoning" and not _is_off(values.get("reasoning_parser")):
+    if key == "enable_reasoning" and not is_off(values.get("reasoning_parser")):
         return True  # older versions of vLLM needed both
     if key == "structured_outputs_config" and isinstance(options := values[key], Mapping):
         # Which library enforces a constraint does not change what it allows.
-        return all(_is_off(value) for name, value in options.items() if name != "backend")
-    return _is_off(values[key], *UNSUPPORTED[key][0])
+        return all(is_off(value) for name, value in options.items() if name != "backend")
+    return is_off(values[key], *UNSUPPORTED[key][0])
 
 
-def _is_off(value: object, *neutral_values: str) -> bool:
+def is_off(value: object, *neutral_values: str) -> bool:
     return not value or (
         isinstance(value, str | int)
         and str(value).strip().lower() in ("false", "no", "off", "0", "{}", "[]", *neutral_values)

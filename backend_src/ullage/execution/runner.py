@@ -31,11 +31,13 @@ class ModelRunner:
         self._limits = limits
         self._slots = SlotTables(limits, self.grouping.layout, buffers)
         self._states = StateTable(limits, self.grouping, buffers) if self.grouping.layout.recurrent else None
-        self._inputs = StepInputs(limits, buffers)
+        self._inputs = StepInputs(limits, decoder.spec.rotary_axis_count, buffers)
         self._results = StepResults(limits, buffers)
         reserve = buffers.section("activations")
         self._ids = reserve("step inputs", (limits.max_num_batched_tokens,), torch.int32)
         self._padding = Chunk(self._slots.spare_slot, 0, 1, 1, 0, 0, 0, 0, False)
+        self._pool: Tensor | None
+        self._caches: list[PagedCache | Tensor]
         self.detach()
 
     @property
@@ -60,50 +62,56 @@ class ModelRunner:
         self._graphs = DecodeGraphs(replays)
 
     def detach(self) -> None:
-        self._pool: Tensor | None = None
-        self._caches: list[PagedCache | Tensor] = []
+        self._pool = None
+        self._caches = []
         self._graphs = DecodeGraphs({})
 
     def launch(self, plan: StepPlan) -> None:
         assert self._pool is not None
         self._slots.update(plan)
+        self._inputs.assign(plan.assignments)
         if self._states:
             self._states.restore(plan, self._pool)
-        chunks = plan.chunks
-        graph = self._graphs.fitting(len(chunks))
-        if graph and not plan.tiles and all(chunk.token_count == 1 for chunk in chunks):
-            size, replay = graph
-            self._inputs.upload(chunks + [self._padding] * (size - len(chunks)))
-            replay()
-            row_count = len(chunks)
-        else:
-            shape = self._inputs.upload(chunks)
-            self._compute(shape, plan.tiles)
-            row_count = shape.row_count
+        row_count = self._decode(plan) if plan.chunks else 0
         if self._states:
             self._states.save(plan, self._pool)
-        self._results.download(chunks, row_count)
+        if self.tiles and plan.tile_parts:
+            self.tiles.encode(plan.tile_parts)
+        self._results.download(plan.chunks, row_count)
 
     def collect(self) -> StepResult:
         return self._results.read()
 
-    def _compute(self, shape: StepShape, tiles: list[TileUse]) -> None:
+    def _decode(self, plan: StepPlan) -> int:
+        """Run the chunks through the decoder, and return how many rows they have."""
+        chunks = plan.chunks
+        graph = self._graphs.fitting(len(chunks))
+        if graph and not plan.tile_uses and all(chunk.token_count == 1 for chunk in chunks):
+            size, replay = graph
+            self._inputs.upload(chunks + [self._padding] * (size - len(chunks)))
+            replay()
+            return len(chunks)
+        shape = self._inputs.upload(chunks)
+        self._compute(shape, plan.tile_uses)
+        return shape.row_count
+
+    def _compute(self, shape: StepShape, tile_uses: list[TileUse]) -> None:
         """Issue the device work. It depends on the shape alone, never on a value that the device holds."""
         inputs, tokens = self._inputs, slice(shape.token_count)
         positions = inputs.positions[tokens]
         batch = Batch(
             slots=inputs.slots[tokens],
             positions=positions,
-            rotary_positions=positions,
+            rotary_positions=inputs.rotary_positions[tokens],
             chunk_starts=inputs.chunk_starts[: shape.chunk_count + 1],
             longest_chunk=shape.longest_chunk,
         )
         history = self._slots.sampler.history.view(-1)
         self._kernels.gather(history, inputs.history_indices[tokens], self._ids[tokens])
         embedded = self.decoder.embed(self._ids[tokens], batch)
-        if self.tiles:
-            self.tiles.overwrite(embedded, tiles)
-        hidden = self.decoder.forward(embedded, batch, self._caches, inputs.row_tokens[: shape.row_count])
+        additions = self.tiles.place(embedded, tile_uses) if self.tiles and tile_uses else []
+        wanted = inputs.row_tokens[: shape.row_count]
+        hidden = self.decoder.forward(embedded, batch, self._caches, wanted, additions)
 
         # Logits are as wide as the vocabulary, so they exist only a few rows at a time.
         most_rows = self._kernels.bounds.sampler_rows

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ullage.config.limits import Limits
+from ullage.memory.worst_steps import blank_part
 from ullage.messages.steps import Chunk, Runner, StepPlan
 
 _MOST_ROWS = 256  # logits come in tiles, so more rows bring no new shape
@@ -20,6 +21,12 @@ def warm_up_shapes(runner: Runner, limits: Limits) -> None:
         ]
         runner.launch(StepPlan(chunks=chunks))
         runner.collect()
+    if (encoder := limits.encoder) and encoder.max_pixels:  # a picture's last band can have any size
+        for token_count in _token_counts(encoder.band_tokens):
+            runner.launch(
+                StepPlan(tile_parts=[blank_part(limits, len(encoder.slot_tokens) - 1, token_count)])
+            )
+            runner.collect()
 
 
 def _token_counts(end: int) -> Iterator[int]:

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from functools import partial
+from math import isqrt
+
+from msgspec.structs import replace
 
 from ullage.config.limits import MAX_BIASES, Limits
 from ullage.messages.requests import SamplingParams
@@ -14,6 +17,7 @@ from ullage.messages.steps import (
     StateCopy,
     StepPlan,
     TableUpdate,
+    TilePart,
     TileUse,
 )
 
@@ -55,10 +59,18 @@ def worst_steps(limits: Limits, layout: StateLayout, *, context: int = 0) -> Ite
         decodes = [(short - 1, 1)] * (sequence_count - 1)
         chunk = prompts(min(short, budget - len(decodes)), 1, 0)
         yield "decodes and a prompt", step(decodes + chunk)
-    if limits.tiles_per_step:
-        plan = step([(0, min(short, budget))])
-        plan.tiles += [TileUse(bytes(limits.tile_bytes), 0, 0, 1)] * limits.tiles_per_step
+    if encoder := limits.encoder:
+        plan = step([(0, 1)])
+        plan.tile_parts = [blank_part(limits, slot, 1) for slot in range(limits.tiles_per_step)]
         yield "most images", plan
+        # The parts between these two do as much work as each of them, with the same kernels.
+        slot, count = len(encoder.slot_tokens) - 1, encoder.part_count(encoder.tile_multiply_adds)
+        first_part = blank_part(limits, slot, encoder.tile_tokens, count)
+        yield "the start of the largest image", StepPlan(tile_parts=[first_part])
+        plan = step([(0, min(short, budget))])
+        plan.tile_uses = [TileUse(slot, 0, 0, min(short, budget, encoder.tile_tokens))]
+        plan.tile_parts = [replace(first_part, index=count - 1)]
+        yield "the end of the largest image", plan
     # One repeated token writes equal values all over the aliased block. Attention then returns that value
     # at every position, so the hidden rows are equal too, and every token picks the same experts.
     if context and budget < limits.block_size:  # the last step would leave other values in the block
@@ -70,6 +82,14 @@ def nth_block(index: int, layout: StateLayout) -> Block:
     """A page for every block table of every group, for a step that no scheduler planned."""
     first_page = SPARE_PAGE + 1 + index * layout.pages_per_block
     return tuple(range(first_page, first_page + layout.pages_per_block))
+
+
+def blank_part(limits: Limits, slot: int, token_count: int, part_count: int = 1) -> TilePart:
+    """The first part of a black tile, as near to a square as that many tokens can be."""
+    assert limits.encoder is not None
+    row_count = max(rows for rows in range(1, isqrt(token_count) + 1) if token_count % rows == 0)
+    pixels = bytes(limits.tile_bytes // limits.encoder.tile_tokens * token_count)
+    return TilePart(slot, 0, part_count, row_count, token_count // row_count, pixels)
 
 
 def _step(

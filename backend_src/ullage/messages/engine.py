@@ -47,12 +47,22 @@ class Start(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class Tile(Struct, frozen=True):
-    """A square of an image, and the run of placeholder tokens that it fills."""
+    """What the image encoder sees at once, a picture or a square of one, and the tokens that it fills."""
 
     position: int
-    token_count: int
-    digest: bytes
-    pixels: bytes  # patch by patch
+    row_count: int  # of tokens
+    column_count: int
+    multiply_adds: int  # to encode it
+    digest: bytes  # of its shape and its pixels
+    pixels: bytes  # token by token, and patch by patch within each
+
+    @property
+    def token_count(self) -> int:
+        return self.row_count * self.column_count
+
+    @property
+    def end(self) -> int:
+        return self.position + self.token_count
 
 
 class SequenceRequest(Struct, frozen=True, kw_only=True):

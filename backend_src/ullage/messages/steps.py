@@ -14,6 +14,14 @@ Block = tuple[int, ...]
 """The pages of one group's block: one for each of the group's block tables."""
 
 
+class TileGrid(Struct, frozen=True, array_like=True, gc=False):
+    """Where a tile's tokens begin in a sequence, and how they are arranged."""
+
+    position: int
+    row_count: int
+    column_count: int
+
+
 class SlotAssignment(Struct, frozen=True):
     """Gives a slot of the runner's tables to a sequence, on admission and again after a preemption."""
 
@@ -23,6 +31,7 @@ class SlotAssignment(Struct, frozen=True):
     sampling: SamplingParams
     seed: int
     biases: list[tuple[int, float]]
+    grids: list[TileGrid] = field(default_factory=list)
 
 
 class TableUpdate(Struct, frozen=True, array_like=True, gc=False):
@@ -58,10 +67,21 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     masked: bool
 
 
-class TileUse(Struct, frozen=True):
-    """A tile to encode, and where its embeddings go among the step's tokens. A chunk may hold only some."""
+class TilePart(Struct, frozen=True):
+    """One of `count` equal parts of the work to encode a tile, which stays in one of the encoder's slots."""
 
-    pixels: bytes
+    slot: int
+    index: int
+    count: int
+    row_count: int
+    column_count: int
+    pixels: bytes  # with the first part only
+
+
+class TileUse(Struct, frozen=True):
+    """Where some of an encoded tile's embeddings go among the step's tokens."""
+
+    slot: int  # of the encoder
     first_token: int
     skipped_count: int
     token_count: int
@@ -75,10 +95,13 @@ class StepPlan(Struct):
     blocks: list[TableUpdate] = field(default_factory=list)
     drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, first position, ids
     masks: list[tuple[int, bytes]] = field(default_factory=list)  # slot, one bit per id
-    tiles: list[TileUse] = field(default_factory=list)
+    tile_uses: list[TileUse] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     restores: list[StateCopy] = field(default_factory=list)  # before the chunks, which may reuse the pages
     saves: list[StateCopy] = field(default_factory=list)  # after the chunks
+    tile_parts: list[TilePart] = field(
+        default_factory=list
+    )  # after the chunks too, of which there may be none
 
 
 class StepResult(Struct, frozen=True):

@@ -65,17 +65,14 @@ class FairShare:
         self._oldest_wait_steps += bool(step.sequences)
 
     def _serve_in_turn(self, work: _Round, overdue: Sequence | None) -> None:
-        """A prompt that is longer than the turn goes last, and takes what the short ones leave.
-
-        One with images goes at once, before others take the step's few tiles.
-        """
+        """A prompt that is longer than the turn goes last, and takes what the short ones leave."""
         share, admitting = -(-work.step.spare_count // 2), True
         while share > 0 and (sequence := overdue or self._next(work, Order.TURN, admitting=admitting)):
             is_overdue, overdue = sequence is overdue, None
             if sequence.id in self._queue.waiting and (refusal := self._admit(work, sequence, is_overdue)):
                 work.blocked = sequence if refusal is Refusal.NO_BLOCKS else None
                 admitting = False
-            elif sequence.gap > share and not sequence.has_tile_within(work.step.spare_count):
+            elif sequence.gap > share:
                 work.head, work.reserved_count = sequence, share
                 return
             else:
@@ -130,8 +127,7 @@ class FairShare:
         shares_limit = is_long and sequence is not work.head
         if is_long:
             most = min(most, self._long_prompt_limit(work) - shares_limit * work.long_token_count)
-        # A tile that is split between steps is encoded in each of them.
-        most = min(max(most, sequence.rest_of_tile), work.step.spare_count - work.reserved_count)
+        most = min(most, work.step.spare_count - work.reserved_count)
         token_count = work.step.add_chunk(sequence, most)
         work.long_token_count += shares_limit * token_count
         return token_count

@@ -90,8 +90,8 @@ class SavedStates:
             return token_count
         if due := [at for at in boundaries.lasting if first <= at <= last]:
             return min(due) * self._block_size - start
-        # A rolling state is not worth a step of its own, nor encoding an image twice.
-        if token_count < sequence.gap and self._rolls(boundaries, last) and not self._in_tile(sequence, last):
+        # A rolling state is not worth a step of its own.
+        if token_count < sequence.gap and self._rolls(boundaries, last):
             return last * self._block_size - start
         return token_count
 
@@ -152,9 +152,10 @@ class SavedStates:
         length = len(sequence.request.prompt)
         first = max(0, length - self._group.rewritten_count) // self._block_size
         candidates = range(first, (length - 1) // self._block_size + 1)
-        return next((at for at in candidates if not self._in_tile(sequence, at)), 0)
+        return next((at for at in candidates if not self._in_tile(sequence, at)), first)
 
     def _in_tile(self, sequence: Sequence, at: int) -> bool:
+        """A later request that started from there would have to encode the tile again."""
         return bool(sequence.tiles_within(at * self._block_size, at * self._block_size))
 
     def _fork(self, sequence: Sequence, other: Sequence) -> int:

@@ -19,6 +19,7 @@ from ullage.scheduling.fair_share import FairShare, Refusal
 from ullage.scheduling.request_queue import RequestQueue
 from ullage.scheduling.sequence import Constraint, Sequence
 from ullage.scheduling.step import Step
+from ullage.scheduling.tile_slots import TileSlots
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Scheduler:
         self._limits = limits
         self._pool = pool
         self._allocator = BlockAllocator(limits, pool, prefix_caching=policy.prefix_caching)
+        self._tiles = TileSlots(limits)
         self._policy = policy
         self._queue = RequestQueue(max(1, limits.max_num_batched_tokens // 2), self._uncached_count)
         self._running = self._queue.running
@@ -83,13 +85,15 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """Plan a step, or nothing if every sequence is waiting for a step in flight or for its mask."""
-        step = Step(self._limits, self._allocator, len(self._in_flight))
+        step = Step(self._limits, self._allocator, self._tiles, len(self._in_flight))
         prompts = self._make_room(step)
         if prompts or self._queue.waiting:
             self._fair_share.fill(step, prompts, None if step.must_finish_first else self._admit)
         step.add_replies()
-        if not step.sequences:
-            return None
+        has_assigned = self._tiles.assign()
+        step.plan.tile_parts = self._tiles.plan_parts()
+        if not (step.sequences or step.plan.tile_parts):
+            return self.schedule() if has_assigned else None  # the slot had its tile already
         if states := self._allocator.states:
             states.add_copies(step.plan, step.sequences)
         self._in_flight.append(step)
@@ -98,7 +102,8 @@ class Scheduler:
     def complete(self, result: StepResult) -> list[Delta]:
         """Take the result of the oldest step in flight."""
         step = self._in_flight.popleft()
-        faults = self._faults(result)
+        if faults := self._faults(result):
+            self._tiles.forget()
         deltas, end_row = [], 0
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
             first_row, end_row = end_row, end_row + chunk.row_count
@@ -130,7 +135,7 @@ class Scheduler:
                 continue
             if known_count == sequence.computed_count + 1:
                 step.replies[sequence] = None
-            else:
+            elif self._tiles.ready_count(sequence):
                 prompts.append(sequence)
         return [sequence for sequence in prompts if sequence.id in self._running]
 
@@ -149,8 +154,6 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, step: Step, overdue: bool) -> Refusal | None:
         queue, allocator = self._queue, self._allocator
-        if sequence.request.tiles and len(step.plan.tiles) == self._limits.tiles_per_step:
-            return Refusal.NOT_YET
         if not self._free_slots and not queue.owing_a_slot(sequence):
             return Refusal.NO_SLOT
         if self._misfit_version != self._pool.version:
@@ -164,6 +167,8 @@ class Scheduler:
             and hit.block_count < len(keys)
             and self._can_share_later(sequence, keys, hit.block_count)
         ):
+            return Refusal.NOT_YET
+        if not overdue and self._tiles.is_crowded(sequence, hit.block_count * self._limits.block_size):
             return Refusal.NOT_YET
 
         # Leave a block for each running sequence, or the newcomer would be preempted straight away.
@@ -183,6 +188,7 @@ class Scheduler:
         queue.start(sequence)
         sequence.slot = self._free_slots.pop()
         allocator.admit(sequence, hit)
+        self._tiles.add(sequence)
         sequence.constraint = self._policy.constrain(sequence.request)
         if self._policy.speculation and sequence.constraint is None:
             sequence.drafter = Drafter(self._policy.speculation)
@@ -238,6 +244,7 @@ class Scheduler:
         self._preemption_count += 1
         step.replies.pop(victim, None)
         self._queue.remove(victim)
+        self._tiles.remove(victim)
         self._vacate(victim)
         self._queue.add(victim)
         return True
@@ -246,6 +253,7 @@ class Scheduler:
         """A step in flight may still read the slot and write the blocks; its completion comes back here."""
         sequence.ended = True
         self._queue.remove(sequence)
+        self._tiles.remove(sequence)
         if not sequence.steps_in_flight:
             self._vacate(sequence)
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ullage.messages.engine import Delta, Fault, SequenceRequest, Tile
 from ullage.messages.requests import FinishReason, TokenScore
-from ullage.messages.steps import Block, Chunk, SlotAssignment, TableUpdate
+from ullage.messages.steps import Block, Chunk, SlotAssignment, TableUpdate, TileGrid
 from ullage.scheduling.drafter import Drafter
 
 NO_SLOT = -1
@@ -89,8 +89,9 @@ class Sequence:
         biases = list(request.sampling.logit_bias.items())
         if request.sampling.min_tokens:
             biases += [(token, -inf) for token in request.stop_ids]
+        grids = [TileGrid(tile.position, tile.row_count, tile.column_count) for tile in request.tiles]
         return SlotAssignment(
-            self.slot, self.tokens.copy(), len(request.prompt), request.sampling, request.seed, biases
+            self.slot, self.tokens.copy(), len(request.prompt), request.sampling, request.seed, biases, grids
         )
 
     @property
@@ -103,22 +104,15 @@ class Sequence:
         for index in range(len(self.keys), block_count):
             start, end = index * block_size, (index + 1) * block_size
             content = array("i", self.tokens[start:end]).tobytes()
-            content += b"".join(tile.digest for tile in self.tiles_within(start, end))
+            content += b"".join(
+                tile.position.to_bytes(4) + tile.digest for tile in self.tiles_within(start, end)
+            )
             parent = self.keys[-1] if self.keys else _root_key(self.request.sampling.cache_salt)
             self.keys.append(sha256(parent + content).digest())
         return self.keys
 
     def tiles_within(self, start: int, end: int) -> list[Tile]:
-        return [tile for tile in self.request.tiles if start - tile.token_count < tile.position < end]
-
-    def has_tile_within(self, token_count: int) -> bool:
-        return bool(self.tiles_within(self.computed_count, self.computed_count + token_count))
-
-    @property
-    def rest_of_tile(self) -> int:
-        """The tokens up to the end of the tile that the next one is in, or 0 if it is in none."""
-        tiles = self.tiles_within(self.computed_count, self.computed_count + 1)
-        return tiles[0].position + tiles[0].token_count - self.computed_count if tiles else 0
+        return [tile for tile in self.request.tiles if tile.position < end and start < tile.end]
 
     def take_chunk(self, token_count: int, draft_count: int) -> Chunk:
         """Claim the next `token_count` known tokens, and the drafts that follow them, for a step."""

@@ -1,13 +1,16 @@
 """A step being filled: turns the tokens granted to a sequence into its chunk, tiles, mask and drafts."""
 
 from ullage.config.limits import Limits
-from ullage.messages.steps import StepPlan, TileUse
+from ullage.messages.steps import StepPlan
 from ullage.scheduling.block_allocator import BlockAllocator
 from ullage.scheduling.sequence import Sequence
+from ullage.scheduling.tile_slots import TileSlots
 
 
 class Step:
-    def __init__(self, limits: Limits, allocator: BlockAllocator, steps_in_flight: int) -> None:
+    def __init__(
+        self, limits: Limits, allocator: BlockAllocator, tiles: TileSlots, steps_in_flight: int
+    ) -> None:
         self.plan = StepPlan(steps_in_flight)
         self.token_budget = limits.max_num_batched_tokens
         self.sequences: list[Sequence] = []
@@ -16,6 +19,7 @@ class Step:
         self.must_finish_first = False  # the next step cannot be planned without this one's tokens
         self._limits = limits
         self._allocator = allocator
+        self._tiles = tiles
 
     @property
     def spare_count(self) -> int:
@@ -30,21 +34,24 @@ class Step:
     def add_chunk(self, sequence: Sequence, most: int) -> int:
         """Add up to `most` of a sequence's known tokens, and return how many."""
         gap = sequence.gap
-        token_count = min(gap, most, sequence.capacity - sequence.computed_count)
+        token_count = min(
+            self._tiles.ready_count(sequence), most, sequence.capacity - sequence.computed_count
+        )
         if token_count > 1 and (states := self._allocator.states):
             token_count = states.chunk_length(sequence, token_count)
         mask = None
         if sequence.constraint and token_count == gap:
             mask = sequence.constraint.mask(sequence.tokens)
             token_count -= mask is None  # the last token waits for its mask
-        if token_count and sequence.request.tiles and sequence.computed_count < len(sequence.request.prompt):
-            token_count = self._add_tiles(sequence, token_count)
         if not token_count:
             return 0
 
         drafts = self._draft(sequence) if sequence.drafter and gap == 1 else ()
         if sequence.unsent_updates:
             self._send_updates(sequence)
+        if sequence.request.tiles:
+            first_token = self._limits.max_num_batched_tokens - self.token_budget
+            self.plan.tile_uses += self._tiles.use(sequence, token_count, first_token)
         chunk = sequence.take_chunk(token_count, len(drafts))
         if chunk.sample_count and (sequence.constraint or sequence.drafter):
             self.must_finish_first = True
@@ -62,20 +69,6 @@ class Step:
             self.plan.assignments.append(sequence.assignment())
         self.plan.blocks += sequence.unsent_updates
         sequence.unsent_updates = []
-
-    def _add_tiles(self, sequence: Sequence, token_count: int) -> int:
-        """Return the chunk's length, cut short at the first tile that is over budget or would be split."""
-        start, end = sequence.computed_count, sequence.computed_count + token_count
-        first_token = self._limits.max_num_batched_tokens - self.token_budget
-        for tile in sequence.tiles_within(start, end):
-            first, last = max(start, tile.position), tile.position + tile.token_count
-            if len(self.plan.tiles) == self._limits.tiles_per_step or (first > start and last > end):
-                return first - start
-            use = TileUse(
-                tile.pixels, first_token + first - start, first - tile.position, min(last, end) - first
-            )
-            self.plan.tiles.append(use)
-        return token_count
 
     def _draft(self, sequence: Sequence) -> list[int]:
         """Drafts use only spare tokens and one spare block: they never preempt or delay another sequence."""

@@ -10,9 +10,10 @@ from msgspec.structs import astuple
 from torch import Tensor
 
 from ullage.config.limits import Limits
+from ullage.execution.batch.rotary_positions import RotaryPositions
 from ullage.memory.arena import Buffers
 from ullage.messages.errors import LoadError
-from ullage.messages.steps import Chunk
+from ullage.messages.steps import Chunk, SlotAssignment
 from ullage_kernels.sampling_tables import Mode, Row
 
 _PACKED_CHUNK = struct.Struct(f"{len(Chunk.__struct_fields__)}i")
@@ -34,9 +35,11 @@ class StepInputs:
     There are two staging buffers, so that one can be filled while the other's copy is still queued.
     """
 
-    def __init__(self, limits: Limits, buffers: Buffers) -> None:
+    def __init__(self, limits: Limits, rotary_axis_count: int, buffers: Buffers) -> None:
         tokens = -(-limits.max_num_batched_tokens // 4) * 4  # keeps each part 16-byte aligned
-        self._sizes = [tokens, tokens, tokens, tokens, tokens * len(Row), limits.max_num_seqs + 1]
+        self._rotary = RotaryPositions(limits.max_num_seqs + 1) if rotary_axis_count == 3 else None
+        rotary_size = 3 * tokens if self._rotary else 0
+        self._sizes = [rotary_size, *[tokens] * 4, tokens * len(Row), limits.max_num_seqs + 1]
         self._spans = list(starmap(slice, pairwise(accumulate(self._sizes, initial=0))))
         self._history_width = limits.max_model_len + 1
         if (entry_count := (limits.max_num_seqs + 1) * self._history_width) > _MOST_HISTORY_ENTRIES:
@@ -47,15 +50,21 @@ class StepInputs:
         shape = (sum(self._sizes),)
         self._staging = [buffers.section("staging")("step inputs", shape, torch.int32) for _ in range(2)]
         self._device = buffers.section("activations")("step inputs", shape, torch.int32)
-        parts: list[Tensor] = list(self._device.split(self._sizes))
+        rotary, *parts = self._device.split(self._sizes)
         self.slots, self.positions, self.history_indices, self.row_tokens, rows, self.chunk_starts = parts
         self.rows = rows.view(tokens, len(Row))
+        self.rotary_positions: Tensor = rotary.view(tokens, 3) if self._rotary else self.positions
+
+    def assign(self, assignments: list[SlotAssignment]) -> None:
+        if self._rotary:
+            for assignment in assignments:
+                self._rotary.assign(assignment)
 
     def upload(self, chunks: list[Chunk]) -> StepShape:
         self._staging.reverse()
         staging = self._staging[0]
         parts = map(staging.numpy().__getitem__, self._spans)
-        slots, positions, history_indices, row_tokens, flat_rows, chunk_starts = parts
+        rotary, slots, positions, history_indices, row_tokens, flat_rows, chunk_starts = parts
 
         table = np.frombuffer(b"".join(starmap(_PACKED_CHUNK.pack, map(astuple, chunks))), np.int32).reshape(
             len(chunks), -1
@@ -67,6 +76,9 @@ class StepInputs:
         slots[:token_count] = slot.repeat(count)
         positions[:token_count] = np.arange(token_count) + (start - ends + count).repeat(count)
         history_indices[:token_count] = slots[:token_count] * self._history_width + positions[:token_count]
+        if self._rotary:
+            rotary = rotary.reshape(-1, 3)[:token_count]
+            self._rotary.fill(rotary, chunks, slots[:token_count], positions[:token_count])
 
         owner = np.arange(len(chunks)).repeat(row_count)
         from_end = row_count.cumsum()[owner] - np.arange(len(owner))  # 1 for a chunk's last row

@@ -109,7 +109,8 @@ class RunnerBuilder:
             weights=buffers.section("weights"),
             scratch=buffers.scratch,
         )
-        return ModelRunner(Decoder(context), self._build_tile_encoder(buffers), self.limits, buffers)
+        decoder = Decoder(context)
+        return ModelRunner(decoder, self._build_tile_encoder(decoder.ranks, buffers), self.limits, buffers)
 
     def _build_rank_group(self, kernels: Kernels, buffers: Buffers) -> RankGroup:
         spec, size = self.checkpoint.decoder, self.settings.tensor_parallel_size
@@ -120,14 +121,15 @@ class RunnerBuilder:
         activations = buffers.section("activations")
         return DistributedGroup(self.rank, size, sums, logits, kernels.activation_dtype, activations)
 
-    def _build_tile_encoder(self, buffers: Buffers) -> TileEncoder | None:
-        vision, output_size = self.checkpoint.vision, self.checkpoint.decoder.hidden_size
-        if vision is None:
+    def _build_tile_encoder(self, ranks: RankGroup, buffers: Buffers) -> TileEncoder | None:
+        vision, limits = self.checkpoint.vision, self.limits.encoder
+        if vision is None or limits is None:
             return None
-        kernels = self.kernel_type(vision_bounds(vision, self.bounds), buffers.scratch)
+        kernels = self.kernel_type(vision_bounds(vision, limits, self.bounds), buffers.scratch)
         weights, activations = buffers.section("weights"), buffers.section("activations")
-        encoder = VisionEncoder(vision, kernels, output_size, weights, activations)
-        return TileEncoder(encoder, self.limits, buffers)
+        output_size = self.checkpoint.decoder.hidden_size
+        encoder = VisionEncoder(vision, limits, kernels, output_size, weights, activations)
+        return TileEncoder(encoder, ranks, self.limits, buffers)
 
     def load(self, runner: ModelRunner) -> None:
         load_weights(runner.decoder, self.checkpoint)

@@ -66,7 +66,11 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
             name = (generation_path or source.config_path).name
             raise LoadError(f"{settings.model} cannot be served. In {name}: {error}.") from None
         has_tokenizer = _fetch_tokenizer(source)
-        if vision and not [name for name in _IMAGE_SETTINGS if source.fetch(name)]:
+        if (
+            vision
+            and not vision.dynamic_tiles
+            and not [name for name in _IMAGE_SETTINGS if source.fetch(name)]
+        ):
             raise source.absent(" or ".join(_IMAGE_SETTINGS))
         if settings.load_format != "dummy":
             if not has_tokenizer:

@@ -1,171 +1,241 @@
-"""One tile's pixels to its tokens' embeddings, on the decoder's kernels and over reserved buffers.
+"""A tile's pixels to its tokens' embeddings, on the decoder's kernels, in pieces that can span many steps.
 
-A tile is one sequence with attention in both directions. Its keys and values pass through a small cache
-that every layer reuses. Each rank holds the whole encoder, so encoding needs no collective.
+A piece is one stage for one band of patches. A layer with full attention has two stages: every band writes
+its keys and values to a paged cache, and then every band attends to all of them. So scratch is as large as a
+band, and a tile's own buffers grow only with its patches. Each rank holds the whole encoder.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ullage.config.encoder_limits import EncoderLimits
 from ullage.config.vision import VisionSpec
-from ullage_kernels.formats import MatrixFormat
+from ullage.models.vision.patch_layout import Band, PatchTables, band_windows, reserve_tables, tap_count
+from ullage.models.vision.tower import PLAN_LINE, QUICK_GELU_SCALE, Merger, Tower, VisionLayer
 from ullage_kernels.interface import Bounds, Kernels
-from ullage_kernels.operands import Attention, Batch, Matrix, Norm, PagedCache
+from ullage_kernels.operands import Batch, PagedCache
 from ullage_kernels.scratch import Reserve
 
-_NAME = "image encoder"
-_HEAD_MULTIPLE = 16  # SigLIP's heads of 72 are padded with zero weights to a size that the kernels take
-_FIXED_QUERY_KEY_EPSILON = 1e-6
-_FIXED_PROJECTOR_EPSILON = 1e-5
+
+@dataclass(frozen=True, kw_only=True)
+class TileBuffers:
+    """What a tile keeps between pieces, and its result."""
+
+    pixels: Tensor  # uint8 [patches, channel, row * column], in the encoder's order, as all of these are
+    tables: PatchTables[Tensor]
+    residual: Tensor
+    queries: Tensor
+    cache: PagedCache
+    features: Tensor  # [the embeddings and then each of DeepStack's additions, tokens, output]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class VisionLayer:
-    attention_norm: Norm
-    qkv: Matrix
-    query_key_norms: tuple[Norm, ...]
-    attention_output: Matrix
-    mlp_norm: Norm
-    mlp_input: Matrix
-    mlp_output: Matrix
-    scales: tuple[Tensor, ...]  # of what attention and the MLP add to the residual
+class Stage(NamedTuple):
+    run: Callable[[Band], None]
+    multiply_adds: int  # for each patch, roughly
 
 
-def vision_bounds(spec: VisionSpec, text: Bounds) -> Bounds:
-    token_count = spec.patches_per_side**2 + spec.class_token
-    return replace(text, max_tokens=token_count, max_sequences=1, max_context=token_count, sampler_rows=0)
+def vision_bounds(spec: VisionSpec, limits: EncoderLimits, text: Bounds) -> Bounds:
+    return replace(
+        text,
+        max_tokens=limits.band_tokens * spec.patches_per_token + spec.class_token,
+        max_sequences=max(1, band_windows(spec, limits.band_tokens)),
+        max_context=limits.tile_tokens * spec.patches_per_token + spec.class_token,
+        sampler_rows=0,
+    )
 
 
 class VisionEncoder:
     """`load_vision_weights` fills it. `kernels` must have been made with `vision_bounds`."""
 
     def __init__(
-        self, spec: VisionSpec, kernels: Kernels, output_size: int, weights: Reserve, activations: Reserve
+        self,
+        spec: VisionSpec,
+        limits: EncoderLimits,
+        kernels: Kernels,
+        output_size: int,
+        weights: Reserve,
+        activations: Reserve,
     ) -> None:
-        self.spec = spec
-        self.kernels = kernels
-        self._weights = weights
+        self.spec, self.kernels, self.band_tokens = spec, kernels, limits.band_tokens
+        self.tower = tower = Tower(spec, kernels, limits.tile_tokens, output_size, weights)
+        self.operands = tower.operands  # for the self-check
         bounds, dtype, hidden = kernels.bounds, kernels.activation_dtype, spec.hidden_size
-        self.attention = Attention(
-            head_count=spec.head_count,
-            kv_head_count=spec.head_count,
-            head_size=-(-spec.head_size // _HEAD_MULTIPLE) * _HEAD_MULTIPLE,
-            scale=spec.head_size**-0.5,
-            causal=False,
+        rows = bounds.max_tokens
+
+        # 0, 1, 2 and so on: positions, and the block tables of caches whose blocks are in order.
+        window_count = band_windows(spec, self.band_tokens)
+        window_blocks = -(-min(spec.window_patches, rows) // bounds.block_size)
+        block_count = window_count * window_blocks
+        self._counting = weights(PLAN_LINE, (max(bounds.max_context, block_count),), torch.int32)
+        self._zeros = weights(PLAN_LINE, (rows,), torch.int32)
+        self._lone_chunks = weights(PLAN_LINE, (rows + 1, 2), torch.int32)  # `chunk_starts`, by length
+        self._window_cache = self._cache(window_count, window_blocks, activations)
+
+        self._exact_patches = activations(
+            PLAN_LINE, (rows, 3, spec.frame_count, spec.patch_size**2), torch.float32
         )
-        kernels.reserve_scratch(self.attention)
-        self.operands: list[Matrix | Attention] = [self.attention]  # for the self-check
-        tokens, heads_width = bounds.max_tokens, spec.head_count * self.attention.head_size
-        merged_size = hidden * spec.merge_size**2
+        self._patches, self._taps, self._hidden, self._qkv, self._attended, self._mlp = (
+            activations(PLAN_LINE, (rows, width), dtype)
+            for width in (
+                tower.patch_embedding.columns,
+                tap_count(spec) * hidden,
+                hidden,
+                3 * tower.heads_width,
+                tower.heads_width,
+                tower.mlp_width,
+            )
+        )
+        self._inner = activations(PLAN_LINE, (self.band_tokens, tower.merger.matrices[-1].columns), dtype)
 
-        self.pixel_scales = weights(_NAME, (spec.patch_values,), torch.float32)
-        self.pixel_shifts = weights(_NAME, (spec.patch_values,), torch.float32)
-        self.patch_embedding = self._matrix(hidden, spec.patch_values)
-        self.class_embedding = weights(_NAME, (int(spec.class_token), hidden), dtype)
-        self.positions = weights(_NAME, (tokens, hidden), dtype)
-        self.layers = [self._layer(heads_width) for _ in range(spec.layer_count)]
-        self.final_norm = self._norm(hidden, spec.norm_epsilon) if spec.final_norm else None
-        deep = spec.projector_activation is not None
-        self.projector_norm = self._norm(merged_size, _FIXED_PROJECTOR_EPSILON) if deep else None
-        self.projector = [
-            self._matrix(output_size, size, bias=deep) for size in (merged_size, output_size)[: 1 + deep]
-        ]
+    def fill_indices(self) -> None:
+        self._counting.copy_(torch.arange(len(self._counting)))
+        self._lone_chunks[:, 1].copy_(torch.arange(len(self._lone_chunks)))
 
-        block_count = -(-tokens // bounds.block_size)
-        positions = weights(_NAME, (tokens,), torch.int32)
-        self.batch = Batch(
-            slots=weights(_NAME, (tokens,), torch.int32),
+    def reserve_tile(self, token_count: int, reserve: Reserve, name: str) -> TileBuffers:
+        spec, tower, dtype = self.spec, self.tower, self.kernels.activation_dtype
+        patch_count = token_count * spec.patches_per_token
+        rows = patch_count + spec.class_token
+        return TileBuffers(
+            pixels=reserve(name, (patch_count, 3, spec.patch_size**2), torch.uint8),
+            tables=reserve_tables(spec, token_count, reserve, name),
+            residual=reserve(name, (rows, spec.hidden_size), dtype),
+            queries=reserve(name, (rows, tower.heads_width), dtype),
+            cache=self._cache(1, -(-rows // self.kernels.bounds.block_size), reserve, name),
+            features=reserve(name, (1 + len(spec.deepstack_layers), token_count, tower.output_size), dtype),
+        )
+
+    def stages(self, tile: TileBuffers, row_count: int) -> list[Stage]:
+        """Run in order, each on every band, these fill `tile.features`."""
+        spec, tower = self.spec, self.tower
+        projection = 3 * spec.hidden_size**2
+        stages, additions = [Stage(partial(self._embed, tile), projection)], iter(tile.features[1:])
+        for index, layer in enumerate(tower.layers):
+            whole = spec.patch_multiply_adds(index, row_count)
+            if index in spec.windowed_layers:
+                stages.append(Stage(partial(self._attend_in_windows, tile, layer), whole))
+            else:
+                stages.append(Stage(partial(self._cache_keys, tile, layer), projection))
+                stages.append(Stage(partial(self._attend_to_all, tile, layer, row_count), whole - projection))
+            if merger := tower.deepstack_mergers.get(index):
+                stages.append(Stage(partial(self._merge, tile, merger, next(additions)), projection))
+        return [*stages, Stage(partial(self._merge, tile, tower.merger, tile.features[0]), projection)]
+
+    def _embed(self, tile: TileBuffers, band: Band) -> None:
+        kernels, tower, residual = self.kernels, self.tower, tile.residual[band.rows]
+        pixels = tile.pixels[band.rows][: _length(band.tokens) * self.spec.patches_per_token]
+        count = len(pixels)
+        exact = self._exact_patches[:count].copy_(pixels[:, :, None])
+        patches = self._patches[:count].copy_(
+            exact.mul_(tower.pixel_scales).add_(tower.pixel_shifts).flatten(1)
+        )
+        kernels.linear(patches, tower.patch_embedding, residual[:count])
+        if count < len(residual):
+            residual[count:].copy_(tower.class_embedding)
+        if tap_count(self.spec):
+            taps = self._taps[: len(residual)].view(len(residual), -1, self.spec.hidden_size)
+            kernels.gather(tower.positions, tile.tables.taps[band.rows].flatten(), taps.flatten(0, 1))
+            first, *others = taps.mul_(tile.tables.tap_weights[band.rows, :, None]).unbind(1)
+            for other in others:
+                first += other
+            residual += first
+
+    def _cache_keys(self, tile: TileBuffers, layer: VisionLayer, band: Band) -> None:
+        qkv = self._project(tile, layer, band, self._lone_chunk(tile, band, band.rows.stop), tile.cache)
+        tile.queries[band.rows].copy_(qkv[:, : self.tower.heads_width])
+
+    def _attend_to_all(self, tile: TileBuffers, layer: VisionLayer, row_count: int, band: Band) -> None:
+        """A query sees up to the end of its chunk, so every band stands in for the tile's last patches."""
+        qkv = self._qkv[: _length(band.rows)]
+        qkv[:, : self.tower.heads_width].copy_(tile.queries[band.rows])
+        self._finish_layer(tile, layer, band, self._lone_chunk(tile, band, row_count), tile.cache)
+
+    def _attend_in_windows(self, tile: TileBuffers, layer: VisionLayer, band: Band) -> None:
+        tables = tile.tables
+        batch = Batch(
+            slots=tables.window_slots[band.rows],
+            positions=tables.window_positions[band.rows],
+            rotary_positions=tables.rotary_positions[band.rows],
+            chunk_starts=tables.window_starts[band.window_starts],
+            longest_chunk=self.kernels.bounds.max_tokens,
+        )
+        self._project(tile, layer, band, batch, self._window_cache)
+        self._finish_layer(tile, layer, band, batch, self._window_cache)
+
+    def _lone_chunk(self, tile: TileBuffers, band: Band, end: int) -> Batch:
+        count = _length(band.rows)
+        positions = self._counting[end - count : end]
+        return Batch(
+            slots=self._zeros[:count],
             positions=positions,
-            rotary_positions=positions,
-            chunk_starts=weights(_NAME, (2,), torch.int32),
-            longest_chunk=tokens,
-        )
-        self.cache = PagedCache(
-            activations(_NAME, (2, block_count, bounds.block_size * heads_width), bounds.kv_dtype),
-            weights(_NAME, (1, block_count), torch.int32),
-        )
-        self._exact_patches = activations(_NAME, (spec.patches_per_side**2, spec.patch_values), torch.float32)
-        self._patches = activations(_NAME, tuple(self._exact_patches.shape), dtype)
-        self._residual, self._hidden, self._qkv, self._attended, self._mlp = (
-            activations(_NAME, (tokens, width), dtype)
-            for width in (hidden, hidden, 3 * heads_width, heads_width, spec.mlp_size)
-        )
-        self._merged, self._projected, self._output = (
-            activations(_NAME, (spec.tokens_per_tile, width), dtype)
-            for width in (merged_size, output_size, output_size)
+            rotary_positions=tile.tables.rotary_positions[band.rows] if self.spec.rope_theta else positions,
+            chunk_starts=self._lone_chunks[count],
+            longest_chunk=self.kernels.bounds.max_tokens,  # a true length would pick other kernels when short
         )
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        """From uint8 `[patches, channel * row * column]` to `[tokens, output]`, until the next call."""
-        kernels, residual, hidden = self.kernels, self._residual, self._hidden
-        first_patch = len(self.class_embedding)
-        self._patches.copy_(self._exact_patches.copy_(pixels).mul_(self.pixel_scales).add_(self.pixel_shifts))
-        residual[:first_patch].copy_(self.class_embedding)
-        kernels.linear(self._patches, self.patch_embedding, residual[first_patch:])
+    def _project(
+        self, tile: TileBuffers, layer: VisionLayer, band: Band, batch: Batch, cache: PagedCache
+    ) -> Tensor:
+        kernels, count = self.kernels, _length(band.rows)
+        hidden, qkv = self._hidden[:count], self._qkv[:count]
+        kernels.norm(tile.residual[band.rows], layer.attention_norm, hidden)
+        kernels.linear(hidden, layer.qkv, qkv)
+        for part, norm in zip(qkv.chunk(3, dim=1), layer.query_key_norms, strict=False):
+            kernels.norm(hidden.copy_(part), norm, hidden)
+            part.copy_(hidden)
+        kernels.rotate_and_cache(qkv, self.tower.attention, batch, cache)
+        return qkv
 
-        update = self.positions
-        for layer in self.layers:
-            kernels.add_norm(residual, update, layer.attention_norm, hidden)
-            kernels.linear(hidden, layer.qkv, self._qkv)
-            for part, norm in zip(self._qkv.chunk(3, dim=1), layer.query_key_norms, strict=False):
-                kernels.norm(hidden.copy_(part), norm, hidden)
-                part.copy_(hidden)
-            kernels.rotate_and_cache(self._qkv, self.attention, self.batch, self.cache)
-            kernels.attend(self._qkv, self.attention, self.batch, self.cache, self._attended)
-            kernels.linear(self._attended, layer.attention_output, hidden)
-            kernels.add_norm(
-                residual, hidden.mul_(layer.scales[0]) if layer.scales else hidden, layer.mlp_norm, hidden
-            )
-            kernels.activated_linear(hidden, layer.mlp_input, self.spec.activation, self._mlp)
-            kernels.linear(self._mlp, layer.mlp_output, hidden)
-            update = hidden.mul_(layer.scales[1]) if layer.scales else hidden
-        residual += update
-        if self.final_norm:
-            kernels.norm(residual, self.final_norm, residual)
-        return self._project(residual[first_patch:])
+    def _finish_layer(
+        self, tile: TileBuffers, layer: VisionLayer, band: Band, batch: Batch, cache: PagedCache
+    ) -> None:
+        kernels, residual, activation = self.kernels, tile.residual[band.rows], self.spec.activation
+        qkv, attended, hidden, mlp = (
+            scratch[: len(residual)] for scratch in (self._qkv, self._attended, self._hidden, self._mlp)
+        )
+        kernels.attend(qkv, self.tower.attention, batch, cache, attended)
+        kernels.linear(attended, layer.attention_output, hidden)
+        kernels.add_norm(
+            residual, hidden.mul_(layer.scales[0]) if layer.scales else hidden, layer.mlp_norm, hidden
+        )
+        if activation == "quick_gelu":
+            kernels.activated_linear(hidden, layer.mlp_input, "silu", mlp)
+            kernels.rescale(mlp, 1 / QUICK_GELU_SCALE)
+        else:
+            kernels.activated_linear(hidden, layer.mlp_input, activation, mlp)
+        kernels.linear(mlp, layer.mlp_output, hidden)
+        kernels.add(residual, hidden.mul_(layer.scales[1]) if layer.scales else hidden)
 
-    def _project(self, patches: Tensor) -> Tensor:
-        spec, merge = self.spec, self.spec.merge_size
-        side = spec.patches_per_side // merge
-        squares = patches.view(side, merge, side, -1).transpose(1, 2)
-        self._merged.view(squares.shape).copy_(squares)
-        last_input = self._merged
-        if self.projector_norm and spec.projector_activation:
-            self.kernels.norm(self._merged, self.projector_norm, self._merged)
-            self.kernels.activated_linear(
-                self._merged, self.projector[0], spec.projector_activation, self._projected
-            )
-            last_input = self._projected
-        self.kernels.linear(last_input, self.projector[-1], self._output)
-        return self._output
+    def _merge(self, tile: TileBuffers, merger: Merger, features: Tensor, band: Band) -> None:
+        kernels, token_count = self.kernels, _length(band.tokens)
+        x = tile.residual[band.rows][: token_count * self.spec.patches_per_token]
+        normed = self._hidden[: len(x)]
+        if merger.patch_norm:
+            kernels.norm(x, merger.patch_norm, normed)
+            x = normed
+        x, normed = x.view(token_count, -1), normed.view(token_count, -1)
+        if merger.merged_norm:
+            kernels.norm(x, merger.merged_norm, normed)
+            x = normed
+        if len(merger.matrices) > 1:
+            inner = self._inner[:token_count]
+            kernels.activated_linear(x, merger.matrices[0], self.spec.merger.activation, inner)
+            x = inner
+        kernels.linear(x, merger.matrices[-1], features[band.tokens])
 
-    def _layer(self, heads_width: int) -> VisionLayer:
-        spec, hidden = self.spec, self.spec.hidden_size
-        return VisionLayer(
-            attention_norm=self._norm(hidden, spec.norm_epsilon, rms=spec.rms_norms),
-            qkv=self._matrix(3 * heads_width, hidden, bias=spec.qkv_bias),
-            query_key_norms=tuple(
-                self._norm(hidden, _FIXED_QUERY_KEY_EPSILON, rms=True)
-                for _ in range(2 * spec.query_key_norms)
-            ),
-            attention_output=self._matrix(hidden, heads_width),
-            mlp_norm=self._norm(hidden, spec.norm_epsilon, rms=spec.rms_norms),
-            mlp_input=self._matrix(spec.mlp_size, hidden),
-            mlp_output=self._matrix(hidden, spec.mlp_size),
-            scales=tuple(
-                self._weights(_NAME, (hidden,), self.kernels.activation_dtype)
-                for _ in range(2 * spec.layer_scales)
-            ),
+    def _cache(
+        self, slot_count: int, blocks_each: int, reserve: Reserve, name: str = PLAN_LINE
+    ) -> PagedCache:
+        bounds, block_count = self.kernels.bounds, slot_count * blocks_each
+        return PagedCache(
+            reserve(name, (2, block_count, bounds.block_size * self.tower.heads_width), bounds.kv_dtype),
+            self._counting[:block_count].view(slot_count, blocks_each),
         )
 
-    def _matrix(self, rows: int, columns: int, *, bias: bool = True) -> Matrix:
-        floats = MatrixFormat(self.kernels.bounds.weight_dtype)  # int8 is for the decoder alone
-        matrix = self.kernels.matrix(self._weights, _NAME, (rows, columns), floats, bias=bias)
-        self.operands.append(matrix)
-        return matrix
 
-    def _norm(self, size: int, epsilon: float, *, rms: bool = False) -> Norm:
-        weight = self._weights(_NAME, (size,), torch.float32)
-        return Norm(weight, None if rms else self._weights(_NAME, (size,), torch.float32), epsilon)
+def _length(span: slice) -> int:
+    return int(span.stop - span.start)

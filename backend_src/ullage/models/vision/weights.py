@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
@@ -21,146 +21,132 @@ from ullage.models.checkpoints.weight_slices import (
     vector_slice,
     weight_slice,
 )
-from ullage.models.vision.encoder import VisionEncoder, VisionLayer
+from ullage.models.vision.encoder import VisionEncoder
+from ullage.models.vision.tensor_names import DEEPSTACK_CONNECTORS, NAMES, VisionNames
+from ullage.models.vision.tower import QUICK_GELU_SCALE, Merger, Tower, VisionLayer
 from ullage_kernels.operands import Matrix
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Names:
-    tower: str
-    patch_embedding: str
-    positions: str
-    layers: str
-    attention_norm: str
-    attention: str
-    attention_output: str
-    mlp_norm: str
-    final_norm: str
-    connector: str
-    projector: tuple[str, ...]
-
-
-_SIGLIP = _Names(
-    tower="vision_model.",
-    patch_embedding="embeddings.patch_embedding",
-    positions="embeddings.position_embedding.weight",
-    layers="encoder.layers",
-    attention_norm="layer_norm1",
-    attention="self_attn",
-    attention_output="out_proj",
-    mlp_norm="layer_norm2",
-    final_norm="post_layernorm",
-    connector="connector.",
-    projector=("modality_projection.proj",),
-)
-_INTERN = _Names(
-    tower="vision_tower.",
-    patch_embedding="embeddings.patch_embeddings.projection",
-    positions="embeddings.position_embeddings",
-    layers="encoder.layer",
-    attention_norm="layernorm_before",
-    attention="attention",
-    attention_output="projection_layer",
-    mlp_norm="layernorm_after",
-    final_norm="layernorm",
-    connector="multi_modal_projector.",
-    projector=("linear_1", "linear_2"),
-)
-
-
 def load_vision_weights(encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
-    _fill_constants(encoder)
-    names = _INTERN if encoder.spec.family == "internvl" else _SIGLIP
-    if not checkpoint.weight_files:
-        fill_randomly(_slices(encoder, names, ""), encoder.kernels.bounds.weight_dtype, norm_weight=1.0)
-        return
-    files = WeightFiles(Path(checkpoint.folder), checkpoint.weight_files)
+    tower, names = encoder.tower, NAMES[encoder.spec.family]
+    encoder.fill_indices()
+    _fill_constants(tower)
+    if checkpoint.weight_files:
+        _read(tower, names, WeightFiles(Path(checkpoint.folder), checkpoint.weight_files))
+    else:
+        fill_randomly(_slices(tower, names, ""), tower.kernels.bounds.weight_dtype, norm_weight=1.0)
+    if tower.spec.activation == "quick_gelu":
+        for layer in tower.layers:
+            for vector in (layer.mlp_norm.weight, layer.mlp_norm.bias, layer.mlp_input.bias):
+                if vector is not None:
+                    vector.mul_(QUICK_GELU_SCALE)
+
+
+def _read(tower: Tower, names: VisionNames, files: WeightFiles) -> None:
     root = "" if any(name.startswith(names.tower) for name in files.tensors) else "model."
-    slices = list(_slices(encoder, names, root))
+    slices = list(_slices(tower, names, root))
     for part in slices:  # a convolution's kernel, and embeddings with a batch axis, are read as matrices
         stored = files.tensors.get(part.name)
         if stored and len(stored.shape) > 2 and prod(stored.shape) == prod(part.shape):
             files.tensors[part.name] = replace(stored, shape=part.shape)
     ours = (root + names.tower, root + names.connector)
-    decoders = [glob.escape(name) for name in files.tensors if not name.startswith(ours)]
-    files.load(slices, unused=[*decoders, "*.mask_token"])
+    unused = [glob.escape(name) for name in files.tensors if not name.startswith(ours)]
+    later = span(tower.spec.layer_count, tower.spec.unused_layer_count)
+    unused += [f"{ours[0]}{names.layers}.{index}.*" for index in later]
+    if names.patch_norm and not tower.merger.patch_norm:
+        unused.append(f"{ours[0]}{names.patch_norm}.*")
+    files.load(slices, unused=[*unused, "*.mask_token"])
 
 
-def _fill_constants(encoder: VisionEncoder) -> None:
-    spec, batch = encoder.spec, encoder.batch
-    encoder.pixel_scales.view(3, -1).copy_(torch.tensor(spec.pixel_scales)[:, None])
-    encoder.pixel_shifts.view(3, -1).copy_(torch.tensor(spec.pixel_shifts)[:, None])
-    batch.positions.copy_(torch.arange(len(batch.positions)))
-    batch.chunk_starts.copy_(torch.tensor([0, len(batch.positions)]))
-    encoder.cache.block_table.copy_(torch.arange(encoder.cache.block_table.shape[1]))
+def _fill_constants(tower: Tower) -> None:
+    spec, rotary, axes = tower.spec, tower.attention.rotary, tower.attention.rotary_axes
+    tower.pixel_scales.view(3).copy_(torch.tensor(spec.pixel_scales))
+    tower.pixel_shifts.view(3).copy_(torch.tensor(spec.pixel_shifts))
+    if (
+        rotary is not None and axes is not None
+    ):  # half of the pairs turn with the row, and half with the column
+        half = spec.head_size // 2
+        frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, half, 2).float() / half)
+        angles = torch.outer(torch.arange(len(rotary)).float(), frequencies.repeat(2)).double()
+        rotary.copy_(torch.cat([angles.cos(), angles.sin()], dim=1).float())
+        axes.copy_(torch.tensor([1, 2]).repeat_interleave(half // 2))
 
 
-def _slices(encoder: VisionEncoder, names: _Names, root: str) -> Iterator[WeightSlice]:
-    tower, connector = root + names.tower, root + names.connector
-    yield from _whole(encoder, tower + names.patch_embedding, encoder.patch_embedding)
-    yield _table(tower + names.positions, encoder.positions)
-    if encoder.spec.class_token:
-        yield _table(tower + "embeddings.cls_token", encoder.class_embedding)
-    for index, layer in enumerate(encoder.layers):
-        yield from _layer(encoder, names, f"{tower}{names.layers}.{index}.", layer)
-    if encoder.final_norm:
-        yield from norm_slices(tower + names.final_norm, encoder.final_norm)
-    if encoder.projector_norm:
-        yield from norm_slices(connector + "layer_norm", encoder.projector_norm)
-    for name, matrix in zip(names.projector, encoder.projector, strict=True):
-        yield from _whole(encoder, connector + name, matrix)
+def _slices(tower: Tower, names: VisionNames, root: str) -> Iterator[WeightSlice]:
+    prefix = root + names.tower
+    yield from _whole(tower, prefix + names.patch_embedding, tower.patch_embedding)
+    if tower.spec.position_side:
+        yield _table(prefix + names.positions, tower.positions)
+    if tower.spec.class_token:
+        yield _table(prefix + names.class_embedding, tower.class_embedding)
+    for index, layer in enumerate(tower.layers):
+        yield from _layer(tower, names, f"{prefix}{names.layers}.{index}.", layer)
+    if tower.merger.patch_norm:
+        yield from norm_slices(prefix + names.patch_norm, tower.merger.patch_norm)
+    yield from _merger(tower, names, root + names.connector, tower.merger)
+    for index, merger in enumerate(tower.deepstack_mergers.values()):
+        yield from _merger(tower, names, f"{prefix}{DEEPSTACK_CONNECTORS}.{index}.", merger)
 
 
-def _layer(encoder: VisionEncoder, names: _Names, prefix: str, layer: VisionLayer) -> Iterator[WeightSlice]:
-    attention, hidden = f"{prefix}{names.attention}.", encoder.spec.hidden_size
+def _merger(tower: Tower, names: VisionNames, prefix: str, merger: Merger) -> Iterator[WeightSlice]:
+    if merger.merged_norm:
+        yield from norm_slices(prefix + names.merged_norm, merger.merged_norm)
+    for name, matrix in zip(names.merger, merger.matrices, strict=True):
+        yield from _whole(tower, prefix + name, matrix)
+
+
+def _layer(tower: Tower, names: VisionNames, prefix: str, layer: VisionLayer) -> Iterator[WeightSlice]:
+    spec, hidden = tower.spec, tower.spec.hidden_size
     yield from norm_slices(prefix + names.attention_norm, layer.attention_norm)
-    yield from _padded_qkv(encoder, attention, layer.qkv)
-    for name, norm in zip(("q_norm", "k_norm"), layer.query_key_norms, strict=False):
-        yield from norm_slices(attention + name, norm)
-    yield from _padded_output(encoder, attention + names.attention_output, layer.attention_output)
+    yield from _padded_rows(
+        tower, [prefix + name for name in names.qkv], layer.qkv, 3 * spec.head_count, spec.head_size
+    )
+    for name, norm in zip(names.query_key_norms, layer.query_key_norms, strict=False):
+        yield from norm_slices(prefix + name, norm)
+    yield from _padded_columns(
+        tower, prefix + names.attention_output, layer.attention_output, spec.head_count, spec.head_size
+    )
     yield from norm_slices(prefix + names.mlp_norm, layer.mlp_norm)
-    yield from _whole(encoder, prefix + "mlp.fc1", layer.mlp_input)
-    yield from _whole(encoder, prefix + "mlp.fc2", layer.mlp_output)
-    for number, scale in enumerate(layer.scales, start=1):
-        yield vector_slice(f"{prefix}lambda_{number}", hidden, range(hidden), scale)
+    inputs = [prefix + name for name in names.mlp_inputs]
+    yield from _padded_rows(tower, inputs, layer.mlp_input, len(inputs), spec.mlp_size)
+    yield from _padded_columns(tower, prefix + names.mlp_output, layer.mlp_output, 1, spec.mlp_size)
+    for name, scale in zip(names.scales, layer.scales, strict=False):
+        yield vector_slice(prefix + name, hidden, range(hidden), scale)
 
 
-def _padded_qkv(encoder: VisionEncoder, prefix: str, matrix: Matrix) -> Iterator[WeightSlice]:
-    """Head by head, leaving the rows of padding between them at zero."""
-    spec, kernels, hidden = encoder.spec, encoder.kernels, encoder.spec.hidden_size
-    for index in range(3 * spec.head_count):
-        part, head = divmod(index, spec.head_count)
-        module, rows = f"{prefix}{'qkv'[part]}_proj", span(head, 1, spec.head_size)
-        first_row = index * encoder.attention.head_size
+def _padded_rows(
+    tower: Tower, modules: list[str], matrix: Matrix, run_count: int, run_size: int
+) -> Iterator[WeightSlice]:
+    """The modules hold that many runs of rows among them, such as heads. Padding after each stays zero."""
+    runs_each = run_count // len(modules)
+    shape = (runs_each * run_size, matrix.columns)
+    for index in range(run_count):
+        module, rows = modules[index // runs_each], span(index % runs_each, 1, run_size)
+        first_row = index * matrix.rows // run_count
         yield weight_slice(
-            kernels, matrix, LinearSlice(module, (hidden, hidden), rows, range(hidden)), first_row
+            tower.kernels, matrix, LinearSlice(module, shape, rows, range(shape[1])), first_row
         )
         if matrix.bias is not None:
-            yield vector_slice(f"{module}.bias", hidden, rows, matrix.bias[first_row:][: len(rows)])
+            yield vector_slice(f"{module}.bias", shape[0], rows, matrix.bias[first_row:][:run_size])
 
 
-def _padded_output(encoder: VisionEncoder, module: str, matrix: Matrix) -> Iterator[WeightSlice]:
-    spec, kernels, hidden = encoder.spec, encoder.kernels, encoder.spec.hidden_size
-
+def _padded_columns(
+    tower: Tower, module: str, matrix: Matrix, run_count: int, run_size: int
+) -> Iterator[WeightSlice]:
     def write(offset: int, slab: Tensor) -> None:
-        heads = slab.unflatten(1, (spec.head_count, spec.head_size))
-        kernels.store(
-            matrix,
-            offset,
-            functional.pad(heads, (0, encoder.attention.head_size - spec.head_size)).flatten(1),
-        )
+        runs, padding = slab.unflatten(1, (run_count, run_size)), matrix.columns // run_count - run_size
+        tower.kernels.store(matrix, offset, functional.pad(runs, (0, padding)).flatten(1))
 
     assert matrix.bias is not None
-    yield replace(
-        weight_slice(kernels, matrix, LinearSlice(module, (hidden, hidden), range(hidden), range(hidden))),
-        write=write,
-    )
-    yield vector_slice(f"{module}.bias", hidden, range(hidden), matrix.bias)
+    rows, columns = matrix.rows, run_count * run_size
+    part = LinearSlice(module, (rows, columns), range(rows), range(columns))
+    yield replace(weight_slice(tower.kernels, matrix, part), write=write)
+    yield vector_slice(f"{module}.bias", rows, range(rows), matrix.bias)
 
 
-def _whole(encoder: VisionEncoder, module: str, matrix: Matrix) -> Iterator[WeightSlice]:
+def _whole(tower: Tower, module: str, matrix: Matrix) -> Iterator[WeightSlice]:
     part = LinearSlice(module, (matrix.rows, matrix.columns), range(matrix.rows), range(matrix.columns))
-    return matrix_slices(encoder.kernels, matrix, part)
+    return matrix_slices(tower.kernels, matrix, part)
 
 
 def _table(name: str, target: Tensor) -> WeightSlice:

@@ -1,141 +1,158 @@
-"""Image files to tiles and placeholder tokens, by Pillow and transformers' PIL image processors."""
+"""Image files to tiles and placeholder tokens."""
 
 import warnings
 from collections.abc import Sequence
 from hashlib import sha256
 from io import BytesIO
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from PIL import Image, ImageOps
 
+from ullage.config.encoder_limits import EncoderLimits, resolve_encoder_limits
 from ullage.config.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 from ullage.config.vision import VisionSpec
 from ullage.messages.engine import Tile
 from ullage.messages.errors import InvalidRequestError, LoadError
+from ullage.serving.admission.tiling import tiling_for
 from ullage.serving.tokenizer import Tokenizer
 from ullage_protocol.value_types import check_range
 
-_PROCESSORS = {
-    "idefics3": "Idefics3ImageProcessorPil",
-    "smolvlm": "SmolVLMImageProcessorPil",
-    "internvl": "GotOcr2ImageProcessorPil",
-}
 _COMMON_SIZES = ((4096, 4096), (3072, 4096), (2048, 4096))
 # Pillow's other readers may run programs, or are rarely audited.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+# InternVL's original code replaces the first, which is no token, with runs of the second.
+_ORIGINAL_PLACEHOLDER, _ORIGINAL_TOKEN = "<image>", "<IMG_CONTEXT>"
 
 
 class ImageProcessor:
     def __init__(self, spec: VisionSpec, folder: str, tokenizer: Tokenizer) -> None:
-        import transformers
-
         self._tokenizer = tokenizer
-        self._options: dict[str, Any] = {"crop_to_patches": True} if spec.family == "internvl" else {}
+        self._is_original = spec.placeholder_id is None
+        # What stands for an image part, for a template that takes a message's content only as one string.
+        self.chat_marker = f"{_ORIGINAL_TOKEN}\n" if self._is_original else None
+        self.placeholder_id = _placeholder_id(spec, folder, tokenizer)
         try:
-            self._processor = getattr(transformers, _PROCESSORS[spec.family]).from_pretrained(
-                folder, local_files_only=True
-            )
-            scale = self._processor.rescale_factor if self._processor.do_rescale else 1.0
+            self._tiling = tiling_for(spec, folder, tokenizer)
+            processor = self._tiling.processor
+            scale = processor.rescale_factor if processor.do_rescale else 1.0
             mean, deviation = (
-                (self._processor.image_mean, self._processor.image_std)
-                if self._processor.do_normalize
-                else (0, 1)
+                (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
             )
             mean, deviation = np.broadcast_to(mean, 3), np.broadcast_to(deviation, 3)
             self.spec = replace(
                 spec,
                 pixel_scales=tuple((scale / deviation).tolist()),
                 pixel_shifts=tuple((-mean / deviation).tolist()),
+                pixel_range=self._tiling.pixel_range,
             )
-            _, layout = self._split(Image.new("RGB", (8, 8)))
+            trial = resolve_encoder_limits(self.spec, None, 1, on_cpu=True)
+            self._tiles_of(Image.new("RGB", (8, 8)), trial, [])
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise LoadError(
                 f"The image processor in {folder} is unusable: {error} Check its file."
             ) from error
-        if spec.placeholder_id not in layout:
-            raise LoadError(
-                f"The tokenizer in {folder} has no token for image_token_id {spec.placeholder_id}."
-            )
-        self.max_tiles = max(self._tile_count(*size) for size in _COMMON_SIZES)
 
-    def count_tiles(self, files: Sequence[bytes]) -> int:
-        """Count the tiles from the files' headers, decoding nothing."""
-        return sum(self._tile_count(*open_image(index, file).size) for index, file in enumerate(files))
+    def most_bytes(self, limits: EncoderLimits) -> int:
+        """Of the tiles of one picture."""
+        counts = (
+            [self._tiling.token_count(*size, limits) for size in _COMMON_SIZES] if self.spec.tile_size else []
+        )
+        return max([limits.tile_tokens, *counts]) * self.spec.token_bytes
+
+    def count_tokens(self, files: Sequence[bytes], limits: EncoderLimits) -> int:
+        """Count the tiles' tokens from the files' headers, decoding nothing."""
+        total = 0
+        for index, file in enumerate(files):
+            width, height = open_image(index, file).size
+            try:
+                total += self._tiling.token_count(width, height, limits)
+            except ValueError as error:
+                raise InvalidRequestError(
+                    f"image[{index}] is {width} × {height}, but {error}. Crop it or pad it."
+                ) from None
+        return total
+
+    def with_placeholder_tokens(self, text: str) -> str:
+        """For a prompt that comes with images, and is not made of messages."""
+        return text.replace(_ORIGINAL_PLACEHOLDER, _ORIGINAL_TOKEN) if self._is_original else text
 
     def check_placeholders(self, prompt: list[int], image_count: int) -> None:
-        if (found := prompt.count(self.spec.placeholder_id)) != image_count:
+        if (video := self.spec.video_placeholder_id) is not None and video in prompt:
+            raise InvalidRequestError(
+                f"The prompt has the video placeholder {self._tokenizer.decode([video])}, but video is not "
+                "supported. Send frames as images."
+            )
+        if (found := prompt.count(self.placeholder_id)) != image_count:
+            spelling = (
+                _ORIGINAL_PLACEHOLDER if self._is_original else self._tokenizer.decode([self.placeholder_id])
+            )
             raise InvalidRequestError(
                 f"The prompt has {found} image placeholders, but the request has {image_count} images. "
-                f"For each, write {self._tokenizer.decode([self.spec.placeholder_id])} in the prompt, or "
-                'put a part {"type": "image"} in a message.'
+                f'For each, write {spelling} in the prompt, or put a part {{"type": "image"}} in a message.'
             )
 
-    def expand(self, prompt: list[int], files: Sequence[bytes]) -> tuple[list[int], tuple[Tile, ...]]:
+    def expand(
+        self, prompt: list[int], files: Sequence[bytes], limits: EncoderLimits
+    ) -> tuple[list[int], tuple[Tile, ...]]:
         """Replace each placeholder with its image's tokens, and say which of those each tile fills."""
-        placeholder, size = self.spec.placeholder_id, self.spec.tokens_per_tile
         expanded: list[int] = []
-        pixels: list[bytes] = []
+        tiles: list[Tile] = []
         images = enumerate(files)
         for token in prompt:
-            if token == placeholder:
-                tiles, layout = self._split(decode_image(*next(images)))
-                pixels += tiles
-                expanded += layout
+            if token == self.placeholder_id:
+                tiles += self._tiles_of(decode_image(*next(images)), limits, expanded)
             else:
                 expanded.append(token)
-        starts = [position for position, token in enumerate(expanded) if token == placeholder][::size]
-        return expanded, tuple(
-            Tile(start, size, sha256(tile).digest(), tile) for start, tile in zip(starts, pixels, strict=True)
-        )
+        return expanded, tuple(tiles)
 
-    def _tile_count(self, width: int, height: int) -> int:
-        counted = self._processor.get_number_of_image_patches(height, width, self._options)
-        return max(1, counted if isinstance(counted, int) else counted[0])
+    def _tiles_of(self, image: Image.Image, limits: EncoderLimits, prompt: list[int]) -> list[Tile]:
+        """Append the image's tokens to `prompt`."""
+        arrays, labels = self._tiling.cut(image, limits)
+        tiles = [self._tile(array) for array in arrays]
+        # All in one text, as the model's own processor has it: a tokenizer may treat a text's start apart.
+        spelling = self._tokenizer.decode([self.placeholder_id])
+        waiting, placed = iter(tiles), []
+        for token in self._tokenizer.encode(spelling.join(labels), add_special_tokens=False):
+            if token == self.placeholder_id:
+                placed.append(replace(next(waiting), position=len(prompt)))
+                prompt += [token] * placed[-1].token_count
+            else:
+                prompt.append(token)
+        return placed
 
-    def _split(self, image: Image.Image) -> tuple[list[bytes], list[int]]:
-        """Tiles stay in bytes, a quarter of their normalised size, until the device takes them."""
+    def _tile(self, array: np.ndarray) -> Tile:
         spec = self.spec
-        run = self._tokenizer.decode([spec.placeholder_id]) * spec.tokens_per_tile
-        raw = {"do_rescale": False, "do_normalize": False, **self._options}
-        if spec.family == "internvl":
-            tiles = self._processor(image, **raw)["pixel_values"]
-            pretrained = self._tokenizer.pretrained
-            layout = (
-                getattr(pretrained, "start_image_token", "<img>")
-                + run * len(tiles)
-                + getattr(pretrained, "end_image_token", "</img>")
-            )
-        else:
-            result = self._processor(image, do_pad=False, return_row_col_info=True, **raw)
-            tiles, layout = (
-                result["pixel_values"][0],
-                _grid_layout(result["rows"][0][0], result["cols"][0][0], run),
-            )
-        return [self._in_patch_order(tile) for tile in tiles], self._tokenizer.encode(
-            layout, add_special_tokens=False
-        )
-
-    def _in_patch_order(self, tile: np.ndarray) -> bytes:
-        spec = self.spec
-        if tile.shape != (3, spec.tile_size, spec.tile_size):
+        if spec.tile_size and array.shape != (3, spec.tile_size, spec.tile_size):
             raise ValueError(
-                f"it makes tiles of {tile.shape[1:]}, and the encoder takes {spec.tile_size} a side."
+                f"it makes tiles of {array.shape[1:]}, and the encoder takes {spec.tile_size} a side."
             )
-        side, patch = spec.patches_per_side, spec.patch_size
-        patches = tile[:, : side * patch, : side * patch].reshape(3, side, patch, side, patch)
-        return patches.transpose(1, 3, 0, 2, 4).astype(np.uint8).tobytes()
+        side, merge, patch = spec.token_side, spec.merge_size, spec.patch_size
+        rows, columns = array.shape[1] // side, array.shape[2] // side
+        patches = array[:, : rows * side, : columns * side].reshape(
+            3, rows, merge, patch, columns, merge, patch
+        )
+        pixels = patches.transpose(1, 4, 2, 5, 0, 3, 6).astype(np.uint8, copy=False).tobytes()
+        digest = sha256(f"{rows}x{columns};".encode())
+        digest.update(pixels)
+        return Tile(0, rows, columns, spec.tile_multiply_adds(rows * columns), digest.digest(), pixels)
 
 
-def _grid_layout(row_count: int, column_count: int, run: str) -> str:
-    """Idefics3 labels each tile with its place, and ends with the whole picture at low resolution."""
-    fence = "<fake_token_around_image>"
-    rows = [
-        "".join(f"{fence}<row_{row + 1}_col_{column + 1}>{run}" for column in range(column_count)) + "\n"
-        for row in range(row_count)
-    ]
-    return "".join(rows) + ("\n" if rows else "") + f"{fence}<global-img>{run}{fence}"
+def _placeholder_id(spec: VisionSpec, folder: str, tokenizer: Tokenizer) -> int:
+    """It must be a token that its own spelling gives back."""
+    wanted = spec.placeholder_id
+    spelling = (
+        _ORIGINAL_TOKEN
+        if wanted is None
+        else tokenizer.decode([wanted] if 0 <= wanted < tokenizer.size else [])
+    )
+    ids = tokenizer.encode(spelling, add_special_tokens=False)
+    if wanted is None and len(ids) == 1 and ids[0] < tokenizer.size:
+        return ids[0]
+    if wanted is None or wanted not in ids:
+        name = _ORIGINAL_TOKEN if wanted is None else f"image_token_id {wanted}"
+        raise LoadError(f"The tokenizer in {folder} has no token for {name}.")
+    return wanted
 
 
 def check_file_size(index: int, file: bytes) -> None:

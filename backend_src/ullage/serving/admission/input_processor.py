@@ -61,7 +61,9 @@ class InputProcessor:
         self._max_held_bytes = limits.max_queued_bytes // 2
         self._tokenizer = tokenizer
         self.grammar_compiler = GrammarCompiler(grammars)
-        self._chat_renderer = ChatRenderer(tokenizer, takes_images=images is not None)
+        self._chat_renderer = ChatRenderer(
+            tokenizer, takes_images=images is not None, image_marker=images.chat_marker if images else None
+        )
 
     def screen(self, request: Request) -> Screened:
         """Run the checks that need no tokenizer."""
@@ -91,7 +93,8 @@ class InputProcessor:
         room = self._limits.max_model_len - len(prompt)
         reply_count = reserved_token_count = min(room, sampling.max_tokens or _RESERVED_REPLY_TOKENS)
         echo = (text or tokenizer.decode(prompt)) if request.prepend_prompt else ""
-        held_bytes = self._checked_footprint(sampling, len(prompt), reserved_token_count, len(tiles), echo)
+        tile_bytes = sum(len(tile.pixels) for tile in tiles)
+        held_bytes = self._checked_footprint(sampling, len(prompt), reserved_token_count, tile_bytes, echo)
         if sampling.max_tokens is None:
             spare_count = (self._max_held_bytes - held_bytes) // (sampling.n * token_bytes(sampling))
             reply_count = min(room, reserved_token_count + spare_count)
@@ -122,8 +125,8 @@ class InputProcessor:
         )
 
     def _screen_images(self, request: Request) -> int:
-        """Until its files are read, a request is charged as if each had the most tiles."""
-        if self._images is None:
+        """Until its files are read, a request is charged as if each made the most pixels."""
+        if self._images is None or self._limits.encoder is None:
             raise InvalidRequestError(
                 "This model takes no images, or limit_mm_per_prompt turns them off. Leave `image` out."
             )
@@ -140,19 +143,19 @@ class InputProcessor:
             self._max_held_bytes,
             "half of max_queued_bytes",
         )
-        tile_bytes = len(request.images) * self._images.max_tiles * self._limits.tile_bytes
+        tile_bytes = len(request.images) * self._images.most_bytes(self._limits.encoder)
         return min(file_bytes + tile_bytes * footprints.tile_copies(request.sampling), self._max_held_bytes)
 
     def _with_images(self, prompt: list[int], request: Request) -> tuple[list[int], tuple[Tile, ...]]:
         """Expand the image placeholders. Sizes are checked from the headers before any image is decoded."""
-        if self._images is None:
+        images, limits = self._images, self._limits.encoder
+        if images is None or limits is None:
             return prompt, ()
-        self._images.check_placeholders(prompt, len(request.images))
-        tile_count = self._images.count_tiles(request.images)
-        image_token_count = tile_count * self._images.spec.tokens_per_tile
+        images.check_placeholders(prompt, len(request.images))
+        image_token_count = images.count_tokens(request.images, limits)
         self._check_length(len(prompt) - len(request.images) + image_token_count, image_token_count)
-        self._checked_footprint(request.sampling, len(prompt), 1, tile_count)
-        prompt, tiles = self._images.expand(prompt, request.images)
+        self._checked_footprint(request.sampling, len(prompt), 1, image_token_count * images.spec.token_bytes)
+        prompt, tiles = images.expand(prompt, request.images, limits)
         self._check_length(len(prompt), image_token_count)
         return prompt, tiles
 
@@ -163,7 +166,9 @@ class InputProcessor:
         if isinstance(prompt, tuple):
             return list(prompt), None
         if isinstance(prompt, str):
-            return self._tokenizer.encode(prompt, add_special_tokens=adds_special), prompt
+            images = self._images if request.images else None
+            spelt = images.with_placeholder_tokens(prompt) if images else prompt
+            return self._tokenizer.encode(spelt, add_special_tokens=adds_special), prompt
         text = self._chat_renderer.render(prompt)
         self._checked_size(text)
         return self._tokenizer.encode(text, add_special_tokens=adds_special), self._tokenizer.unescape(text)
@@ -200,10 +205,10 @@ class InputProcessor:
             )
 
     def _checked_footprint(
-        self, sampling: SamplingParams, prompt_count: int, reply_count: int, tile_count: int, echo: str = ""
+        self, sampling: SamplingParams, prompt_count: int, reply_count: int, tile_bytes: int, echo: str = ""
     ) -> int:
         total = footprints.samples_bytes(sampling, prompt_count, reply_count, echo)
-        total += tile_count * self._limits.tile_bytes * footprints.tile_copies(sampling)
+        total += tile_bytes * footprints.tile_copies(sampling)
         remedy = "Lower n, max_tokens, logprobs or prompt_logprobs, or send fewer images."
         self._check_footprint(total, f"{remedy} Or set exclude_input_in_output." if echo else remedy)
         return total
