@@ -1,12 +1,16 @@
 """Sealed memory, measured from outside on the whole process tree."""
 
 import asyncio
+import json
 import random
 import resource
+import unicodedata
 
+import openai
 import psutil
 import pytest
 
+from tests.support.original_layouts import save_qwen
 from tests.support.promises import (
     EVERY_OPTION,
     MIB,
@@ -17,6 +21,7 @@ from tests.support.promises import (
     tree_of,
 )
 from tests.support.server import Server, wait_until
+from tests.support.vocabularies import QWEN_VOCAB_SIZE, write_qwen_tiktoken
 from ullage_client import AsyncClient, OverloadedError, Reply
 
 LIMIT_BYTES = 1920 * MIB
@@ -28,6 +33,19 @@ def limited_server():
     settings = {"max_num_seqs": SLOT_COUNT, "max_model_len": CONTEXT, "max_num_batched_tokens": 128}
     with Server(memory_limit=LIMIT_BYTES, **settings) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """Serves a tiny first-generation Qwen with 512 positions, laid out as published. With it, tiktoken."""
+    folder = tmp_path_factory.mktemp("qwen")
+    save_qwen(folder, vocab_size=QWEN_VOCAB_SIZE)
+    encoding = write_qwen_tiktoken(folder)
+    generation = {"chat_format": "chatml", "max_window_size": 384, "top_k": 0, "top_p": 0.8}
+    generation |= {"eos_token_id": encoding.eot_token, "max_new_tokens": 512, "do_sample": True}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    with Server(folder, served_model_name="qwen", max_num_seqs=4, max_queued_requests=32) as server:
+        yield server, encoding
 
 
 def heaviest_requests(count, seed):
@@ -76,7 +94,44 @@ def test_oom_after_profiling_cannot_happen_when_a_neighbour_takes_all_free_memor
     assert_idle_and_sealed(limited_server)
 
 
-def test_300_requests_at_4_slots_are_answered_or_refused_and_leave_nothing_behind(tiny_llama):
+def test_creeping_oom_chats_grow_to_the_context_are_then_refused_and_leave_nothing_behind(qwen):
+    server, encoding = qwen
+    api = openai.OpenAI(base_url=f"http://{server.openai_url}/v1", api_key="unused", max_retries=0)
+
+    def prompt_of(messages):
+        turns = "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in messages)
+        text = unicodedata.normalize("NFC", f"{turns}<|im_start|>assistant\n")
+        return encoding.encode(text, allowed_special="all")
+
+    def chat_until_refused(seed):
+        messages = [{"role": "system", "content": f"Chat {seed}."}, {"role": "user", "content": "你好"}]
+        while len(prompt := prompt_of(messages)) < 512:
+            reply = api.chat.completions.create(
+                model="qwen", messages=messages, max_tokens=40, seed=seed, extra_body={"ignore_eos": True}
+            )
+            assert reply.usage.prompt_tokens == len(prompt)
+            assert reply.usage.total_tokens == min(len(prompt) + 40, 512)
+            messages += [reply.choices[0].message.to_dict(), {"role": "user", "content": "Go on."}]
+        assert len(messages) > 6
+        with pytest.raises(
+            openai.BadRequestError, match=f"has {len(prompt)} tokens, but max_model_len is 512"
+        ):
+            api.chat.completions.create(model="qwen", messages=messages)
+
+    with api:
+        chat_until_refused(0)
+        block_count = server.metric("ullage_kv_capacity_blocks")
+        with PssWatch(server) as pss:
+            for seed in range(1, 9):
+                chat_until_refused(seed)
+    assert pss.growth_bytes < 16 * MIB
+    assert server.metric("ullage_kv_capacity_blocks") == block_count
+    assert server.metric("ullage_engine_restarts_total") == 0
+    assert_idle_and_sealed(server)
+
+
+def test_300_requests_at_4_slots_are_answered_or_refused_and_leave_nothing_behind(qwen):
+    server, _ = qwen
     options = {"max_tokens": 200, "temperature": 0, "ignore_eos": True}
 
     def descriptor_count():
@@ -89,15 +144,14 @@ def test_300_requests_at_4_slots_are_answered_or_refused_and_leave_nothing_behin
             calls = (client.generate("Hello", **options) for _ in range(300))
             return expected, first_count, first_bytes, await asyncio.gather(*calls, return_exceptions=True)
 
-    with Server(tiny_llama[0], max_num_seqs=4, max_queued_requests=32) as server:
-        expected, first_count, first_bytes, outcomes = asyncio.run(burst())
+    expected, first_count, first_bytes, outcomes = asyncio.run(burst())
 
-        answered = [outcome for outcome in outcomes if isinstance(outcome, Reply)]
-        refused = [outcome for outcome in outcomes if isinstance(outcome, OverloadedError)]
-        assert len(answered) + len(refused) == 300
-        assert len(answered) >= 36 and all(reply == expected for reply in answered)
-        assert refused and "36 requests" in str(refused[0])
-        assert_idle_and_sealed(server)
-        wait_until(lambda: server.metric("ullage_refusals_total", code="overloaded") == len(refused))
-        wait_until(lambda: descriptor_count() <= first_count)
-        assert rss_bytes(server) - first_bytes < 64 * MIB
+    answered = [outcome for outcome in outcomes if isinstance(outcome, Reply)]
+    refused = [outcome for outcome in outcomes if isinstance(outcome, OverloadedError)]
+    assert len(answered) + len(refused) == 300
+    assert len(answered) >= 36 and all(reply == expected for reply in answered)
+    assert refused and "36 requests" in str(refused[0])
+    assert_idle_and_sealed(server)
+    wait_until(lambda: server.metric("ullage_refusals_total", code="overloaded") == len(refused))
+    wait_until(lambda: descriptor_count() <= first_count)
+    assert rss_bytes(server) - first_bytes < 64 * MIB

@@ -177,6 +177,13 @@ def test_the_older_form_of_a_call_gets_an_id_where_one_is_needed():
     assert first != second
 
 
+def test_a_result_gets_its_functions_name_where_one_is_needed():
+    template = TEMPLATES["llama3"].replace(
+        "{{ m.role }}", "{{ m.name + '' if m.role == 'tool' else m.role }}"
+    )
+    assert render(template, [user("Hi"), calling("a"), result("a")]).endswith("<look>saw a<A>")
+
+
 @pytest.mark.parametrize("sent", ["reasoning", "reasoning_content", "thinking"])
 @pytest.mark.parametrize(
     "read",

@@ -103,7 +103,7 @@ def test_a_100_megabyte_prompt_is_refused_before_it_is_queued(served):
         served.run(send())
 
 
-def test_creeping_oom_a_conversation_grows_to_the_context_and_is_then_refused(served):
+def test_a_prompt_of_ids_grows_to_the_context_and_is_then_refused(served):
     before, history = served.engine.statistics(), (5, 6, 7)
     for _ in range(5):
         sample = served.answer(history, max_tokens=14, ignore_eos=True)

@@ -69,7 +69,7 @@ TEMPLATES = {
     ),
     # A call's id stands for its name, and arguments may have either form.
     "kimi": (
-        _LIST + "{% for m in messages %}<{{ m.role }}>{{ m.tool_call_id }}{{ m.content }}"
+        _LIST + "{% for m in messages %}<{{ m.name or m.role }}>{{ m.tool_call_id }}{{ m.content }}"
         "{% for c in m.tool_calls or [] %}<C>{{ c.id }}"
         "{{ c.function.arguments if c.function.arguments is string else c.function.arguments | tojson }}"
         "{% endfor %}{% endfor %}" + _END

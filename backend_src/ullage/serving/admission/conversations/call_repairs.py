@@ -87,8 +87,8 @@ def wrap_text_arguments(conversation: Conversation, dialect: Dialect) -> Convers
 
 
 def link_results(conversation: Conversation, _: Dialect) -> Conversation:
-    """Every call gets a type and an id, and every result its call's id and name."""
-    messages, numbers, names = [], count(), {}
+    """Every call gets a type and an id, and every result its call's id."""
+    messages, numbers = [], count()
     unanswered: deque[str] = deque()
     for message in conversation.messages:
         if "tool_calls" in message:
@@ -96,13 +96,20 @@ def link_results(conversation: Conversation, _: Dialect) -> Conversation:
                 {"type": "function"} | call | {"id": call.get("id") or f"call_{number}"}
                 for call, number in zip(message["tool_calls"], numbers, strict=False)
             ]
-            names |= {call["id"]: call["function"]["name"] for call in calls}
             message, unanswered = message | {"tool_calls": calls}, deque(call["id"] for call in calls)
         elif _is_result(message):
             next_id = unanswered.popleft() if unanswered else "call"
-            call_id = str(message.get("tool_call_id") or next_id)
-            message = {"name": names.get(call_id, "")} | message | {"tool_call_id": call_id}
+            message = message | {"tool_call_id": str(message.get("tool_call_id") or next_id)}
         messages.append(message)
+    return replace(conversation, messages=messages)
+
+
+def name_results(conversation: Conversation, dialect: Dialect) -> Conversation:
+    messages, names = [], {}
+    for message in link_results(conversation, dialect).messages:
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        named = {"name": names.get(message["tool_call_id"], "")} if _is_result(message) else {}
+        messages.append(named | message)
     return replace(conversation, messages=messages)
 
 
@@ -182,7 +189,7 @@ def _with_ids(conversation: Conversation, new_id: Callable[[str, str, int], str]
             message = message | {"tool_calls": calls}
         elif _is_result(message):
             old = message["tool_call_id"]
-            message = message | {"tool_call_id": renamed.get(old) or new_id(old, message["name"], 0)}
+            message = message | {"tool_call_id": renamed.get(old) or new_id(old, message.get("name", ""), 0)}
         messages.append(message)
     return replace(conversation, messages=messages)
 
@@ -195,7 +202,7 @@ def _rounds(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
 
 
 def _is_result(message: Message) -> bool:
-    return message["role"] in ("tool", "function")
+    return message["role"] in ("tool", "function") and "tool_calls" not in message
 
 
 def _function(tool: Message) -> Message:

@@ -20,6 +20,7 @@ _REPAIRS: tuple[Repair, ...] = (
     calls.spell_out_results,
     calls.wrap_text_arguments,
     calls.link_results,
+    calls.name_results,
     calls.shorten_ids,
     calls.name_ids,
     turns.one_system_message,
@@ -92,6 +93,7 @@ def _mildest_first(dialect: Dialect) -> list[Repair]:
     return [
         calls.complete_tools,
         calls.link_results,
+        calls.name_results,
         calls.shorten_ids,
         calls.wrap_text_arguments,
         turns.one_system_message,
