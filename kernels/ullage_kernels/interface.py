@@ -119,9 +119,9 @@ class Kernels(ABC):
     def rescale(self, x: Tensor, scale: float, soft_cap: float = 0.0) -> None:
         """x *= scale. Then, with a cap, x = soft_cap * tanh(x / soft_cap), or NaN where x is not finite."""
 
+    @abstractmethod
     def multiply(self, x: Tensor, factors: Tensor, activation: Activation | None = None) -> None:
         """x *= f(factors), of x's shape. They are a run of an activation's columns, or one row, expanded."""
-        raise NotImplementedError
 
     # Norms
 
@@ -184,6 +184,7 @@ class Kernels(ABC):
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: PagedCache, out: Tensor) -> None:
         """Attend from the queries in `qkv` to the cache, read in place. `out` is `[tokens, heads * size]`."""
 
+    @abstractmethod
     def attend_latent(
         self,
         queries: Tensor,
@@ -198,10 +199,10 @@ class Kernels(ABC):
         Each head of `queries` is its unrotated part, then the part to rotate. A row of `latents` is the
         latent, then the key to rotate. `out` is `[tokens, heads * value_up.rows]`.
         """
-        raise NotImplementedError
 
     # Recurrences
 
+    @abstractmethod
     def recur(
         self,
         channels: Tensor,
@@ -218,7 +219,6 @@ class Kernels(ABC):
         row stride that is a multiple of 16. `out` is `[tokens, head_count * value_size]`. Chunks that only
         pad a batch may share a slot, and their results are then undefined but finite.
         """
-        raise NotImplementedError
 
     # Sampling
 
