@@ -47,7 +47,7 @@ def test_a_request_has_the_same_bits_alone_in_a_crowd_and_taken_up_halfway(saved
     assert replayed.scores == alone.scores[12:]
 
     rig = Rig(
-        folder, CpuKernels, max_num_batched_tokens=23, num_gpu_blocks_override=9, cpu_threads=2, **settings
+        folder, CpuKernels, max_num_batched_tokens=23, num_gpu_blocks_override=7, cpu_threads=2, **settings
     )
     replies = rig.generate([ids[::-1], ids[5:20], ids, ids[9:], ids], **options)
     assert rig.preemption_count > 0
