@@ -3,6 +3,7 @@ prompt written out."""
 
 import json
 import re
+import sys
 from functools import cache
 from random import Random
 
@@ -14,6 +15,7 @@ from tests.support.tiny import byte_tokenizer
 from ullage.messages.errors import InvalidRequestError
 from ullage.messages.requests import Chat
 from ullage.serving.admission.chat_template import ChatRenderer
+from ullage.serving.admission.conversations import render_budget
 from ullage.serving.tokenizer import Tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {}}}]
@@ -259,6 +261,28 @@ def test_a_token_that_opens_a_turn_stays_text_although_it_is_not_special():
 def test_a_continued_message_stays_last():
     messages = [system("Be brief."), user("Hi"), assistant("Well,"), assistant("then")]
     assert render("gemma2", messages, continue_final_message=True) == "<U>Be brief.\n\nHi<A>Well,\n\nthen"
+
+
+def test_an_empty_last_turn_is_left_out_unless_it_is_continued():
+    template = (
+        "{% if messages[-1].content == '' %}{{ raise_exception('Empty.') }}{% endif %}" + TEMPLATES["gemma2"]
+    )
+    messages = [user("a"), user("b"), assistant("")]
+    assert (
+        render(template, messages)
+        == render(template, messages, continue_final_message=True)
+        == "<U>a\n\nb<A>"
+    )
+
+
+def test_a_template_whose_work_grows_with_the_square_of_the_messages_is_stopped(monkeypatch):
+    monkeypatch.setattr(render_budget, "MAX_RENDER_STEPS", 100_000)
+    rereading = "{% for m in messages %}{% for other in messages if other.name %}{% endfor %}{% endfor %}"
+    messages = [user("a")] * 600
+    assert render("chatml", messages) == "<user>a" * 600 + "<A>"
+    with pytest.raises(InvalidRequestError, match="more than 100000 steps for these 600 messages"):
+        render(rereading + TEMPLATES["chatml"], messages)
+    assert sys.gettrace() is None
 
 
 def test_the_template_for_tools_is_used_only_with_tools():

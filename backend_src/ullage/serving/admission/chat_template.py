@@ -15,6 +15,7 @@ from ullage.serving.admission.conversations.dialect import (
 )
 from ullage.serving.admission.conversations.fitting import fitted
 from ullage.serving.admission.conversations.reading import MessageReader, as_parts
+from ullage.serving.admission.conversations.render_budget import render_budget
 from ullage.serving.tokenizer import Tokenizer
 
 # Arguments of `apply_chat_template` itself. One of them would let a caller bring a template of their own.
@@ -62,7 +63,9 @@ class ChatRenderer:
             "continue_final_message": chat.continue_final_message,
         }
         render = partial(self._render, dialect, variables=variables)
-        return render(fitted(Conversation(messages, tools), dialect, render))
+        conversation = Conversation(messages, tools, chat.continue_final_message)
+        with render_budget(conversation.turn_count):
+            return render(fitted(conversation, dialect, render))
 
     def _probe(self, dialect: Dialect, conversation: Conversation) -> str:
         try:

@@ -40,9 +40,11 @@ def spell_out_tools(conversation: Conversation, dialect: Dialect) -> Conversatio
         f"To call one, write:\n{dialect.call_example or _HERMES_EXAMPLE}"
     )
     first, *rest = conversation.messages
-    if first["role"] not in ("system", "developer"):
-        return Conversation([{"role": "system", "content": instructions}, first, *rest])
-    return Conversation([first | {"content": joined([first["content"], instructions], "\n\n")}, *rest])
+    if first["role"] in ("system", "developer"):
+        opening = [first | {"content": joined([first["content"], instructions], "\n\n")}]
+    else:
+        opening = [{"role": "system", "content": instructions}, first]
+    return replace(conversation, messages=opening + rest, tools=None)
 
 
 def spell_out_calls(conversation: Conversation, dialect: Dialect) -> Conversation:

@@ -34,6 +34,11 @@ _TOOL = {
 class Conversation:
     messages: list[Message]
     tools: list[Message] | None = None
+    is_continued: bool = False  # the reply goes on from its last message
+
+    @property
+    def turn_count(self) -> int:
+        return sum(1 + len(message.get("tool_calls", ())) for message in self.messages)
 
 
 @dataclass(frozen=True, kw_only=True)

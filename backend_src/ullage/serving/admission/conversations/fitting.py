@@ -54,7 +54,11 @@ def fitted(
     tried = _repaired(sketch.conversation, dialect, chosen)
     if (first_refusal := refusal(tried)) is None:
         return _repaired(conversation, dialect, chosen)
-    _check_turn_count(conversation, first_refusal)
+    if conversation.turn_count > MAX_REPAIRED_TURNS:
+        raise InvalidRequestError(
+            f"{first_refusal} There are {conversation.turn_count} messages and calls, and at most "
+            f"{MAX_REPAIRED_TURNS} can be rearranged to suit it. Send fewer."
+        )
 
     added: list[Repair] = []
     for repair in (repair for repair in _mildest_first(dialect) if repair not in chosen):
@@ -114,12 +118,3 @@ def _repaired(conversation: Conversation, dialect: Dialect, repairs: Collection[
         if repair in repairs:
             conversation = repair(conversation, dialect)
     return conversation
-
-
-def _check_turn_count(conversation: Conversation, refusal: str) -> None:
-    turn_count = sum(1 + len(message.get("tool_calls", ())) for message in conversation.messages)
-    if turn_count > MAX_REPAIRED_TURNS:
-        raise InvalidRequestError(
-            f"{refusal} There are {turn_count} messages and calls, and at most {MAX_REPAIRED_TURNS} can be "
-            "rearranged to suit it. Send fewer."
-        )

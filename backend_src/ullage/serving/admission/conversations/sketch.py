@@ -4,6 +4,7 @@ Rendering it shows what a template would leave out, however the template trims o
 """
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from ullage.serving.admission.conversations.dialect import THOUGHT, Conversation, Message
@@ -18,7 +19,7 @@ class Sketch:
         tools = conversation.tools and [
             self._tool(f"tools[{i}]", t) for i, t in enumerate(conversation.tools)
         ]
-        self.conversation = Conversation(messages, tools)
+        self.conversation = replace(conversation, messages=messages, tools=tools)
 
     def left_out(self, prompt: str) -> str | None:
         """The first field of the request that `prompt` lacks."""

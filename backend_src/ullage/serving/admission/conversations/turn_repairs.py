@@ -35,9 +35,11 @@ def user_first(conversation: Conversation, _: Dialect) -> Conversation:
 
 
 def merge_neighbours(conversation: Conversation, _: Dialect) -> Conversation:
-    """Turns of one role that meet become one, and an assistant's empty turn is not kept between two."""
+    """An assistant's empty turns are left out, and turns of one role that meet become one."""
     *earlier, last = conversation.messages
-    kept = [*(message for message in earlier if not _is_silent(message)), last]
+    kept = [message for message in earlier if not _is_silent(message)]
+    if conversation.is_continued or not _is_silent(last) or not kept:
+        kept.append(last)
     messages: list[Message] = []
     for role, group in groupby(kept, key=lambda message: message["role"]):
         run = list(group)
