@@ -1,6 +1,7 @@
 """Tokenizer files as they are published. The oracles are tiktoken, sentencepiece and mistral_common."""
 
 import json
+import re
 import unicodedata
 from random import Random
 from types import SimpleNamespace
@@ -13,7 +14,9 @@ from tests.support.tiny import CHAT_TEMPLATE, TINY_SHAPE, byte_tokenizer
 from tests.support.vocabularies import LICENSE_LINES, SAMPLE
 from ullage.config.settings import Settings
 from ullage.messages.errors import LoadError
+from ullage.messages.requests import Chat
 from ullage.models.checkpoints.generation_config import eos_token_ids, sampling_defaults
+from ullage.serving.admission.chat_template import ChatRenderer
 from ullage.serving.model_files import read_model
 from ullage.serving.tokenizer import load_tokenizer
 
@@ -126,6 +129,11 @@ def test_tekken_alone_encodes_text_and_conversations_as_mistral_common_does(tmp_
     messages = mistral_conversation(version)
     expected = oracle.encode_chat_completion(ChatCompletionRequest.from_openai(messages, tools)).tokens
     assert chat_ids(tokenizer, messages, tools) == expected
+    renderer = ChatRenderer(tokenizer)
+    as_sent = json.loads(json.dumps(messages).replace("abcDEF123", "call_0123456789"))
+    shortened = renderer.render(Chat(messages=as_sent, tools=tools))
+    whole = re.escape(tokenizer.decode(expected)).replace("abcDEF123", "[a-z0-9]{9}")
+    assert re.fullmatch(whole, shortened)
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "mistral3"])

@@ -96,7 +96,7 @@ def _read_tekken(path: Path, settings: Mapping[str, Any]) -> Vocabulary:
     return Vocabulary(
         _Converter(ranks, file.config.pattern, specials).converted(),
         {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True},
-        tekken_template(int(file.config.version.removeprefix("v"))),
+        tekken_template(int(file.config.version.removeprefix("v")), thinks="[THINK]" in names.values()),
     )
 
 

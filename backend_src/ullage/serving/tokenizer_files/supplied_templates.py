@@ -17,7 +17,7 @@ _CHECK_CALL_ID = (
 )
 
 
-def tekken_template(version: int) -> str | None:
+def tekken_template(version: int, *, thinks: bool) -> str | None:
     """Mistral's layout. It holds only this version's marks, since a call's format is found from them."""
     if version > _NEWEST_TEKKEN:
         return None
@@ -40,7 +40,7 @@ def tekken_template(version: int) -> str | None:
         "[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]"
         "{% endif %}"
         "[INST]{% if loop.index0 == asked.places | last %}" + preface + "{% endif %}{{ turn.content }}[/INST]"
-        "{% elif turn.role == 'assistant' %}" + (thought if version >= 13 else "") + "{{ turn.content }}"
+        "{% elif turn.role == 'assistant' %}" + (thought if thinks else "") + "{{ turn.content }}"
         "{% if turn.tool_calls %}" + _tekken_calls(version) + "{% endif %}{{ eos_token }}"
         "{% elif turn.role == 'tool' %}[TOOL_RESULTS]" + _tekken_result(version) + "[/TOOL_RESULTS]"
         "{% endif %}{% endfor %}"
