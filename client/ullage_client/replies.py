@@ -2,7 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from ullage_protocol.replies.reply_format import ReplyFormat
+from ullage_protocol.replies.thought_formats import ThoughtState
 
 
 class Token(Struct, frozen=True, gc=False):
@@ -29,6 +32,7 @@ class Sample(Struct, frozen=True):
     finish_reason: Literal["stop", "length"] | None  # once set, repeated in the rest of a stream
     token_ids: list[int] | None  # with `return_token_ids`
     logprobs: list[TokenScore] | None  # with `logprobs`
+    reasoning_token_count: int = 0  # of `token_count`, if the server splits the model's thoughts
 
 
 class EchoedPrompt(Struct, frozen=True):
@@ -38,6 +42,7 @@ class EchoedPrompt(Struct, frozen=True):
     token_ids: list[int]
     tokens: list[str]
     cached_tokens: int
+    thought: ThoughtState | None = None  # where it leaves the thought of a model that thinks
 
 
 class Reply(Struct, frozen=True):
@@ -71,3 +76,4 @@ class Model(Struct, frozen=True, kw_only=True):
     live: bool
     ready: bool
     reason: str
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     n: int
     max_tokens: int | None  # None or -1 runs to the end of the context
     min_tokens: int
+    thinking_token_budget: int
     temperature: float
     top_p: float
     top_k: int

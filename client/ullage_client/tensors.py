@@ -16,6 +16,8 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferRes
 from ullage_client.errors import InvalidRequestError, error_from_message
 from ullage_client.replies import EchoedPrompt, Model, Reply, Sample, Token, TokenScore
 from ullage_client.requests import Chat, Options, Prompt
+from ullage_protocol.replies.call_formats import find_call_format
+from ullage_protocol.replies.reply_format import COUNT_REASONING_PARAMETER
 from ullage_protocol.telemetry.request_id import clean_request_id
 
 DEFAULT_MODEL = "llm"
@@ -37,6 +39,7 @@ def pack_request(prompt: Prompt, options: Options, *, stream: bool) -> ModelInfe
     sampling: dict[str, Any] = dict(options)
     request = ModelInferRequest(model_name=sampling.pop("model", DEFAULT_MODEL))
     request.id = clean_request_id(sampling.pop("request_id", None))
+    request.parameters[COUNT_REASONING_PARAMETER].bool_param = True
     if images := sampling.pop("images", ()):
         _add_strings(request, "image", [base64.b64encode(image) for image in images])
     flags = {
@@ -71,7 +74,8 @@ def unpack_reply(response: ModelStreamInferResponse) -> Reply:
     outputs = _outputs(response)
     texts = _strings(outputs["text_output"])
     reasons = _strings(outputs["finish_reason"])
-    counts = struct.unpack(f"<{len(texts)}I", outputs["num_output_tokens"])
+    # An older server sends no counts of reasoning tokens.
+    counts = struct.unpack(f"<{2 * len(texts)}I", outputs["num_output_tokens"].ljust(8 * len(texts), b"\0"))
     ids = _strings(outputs.get("token_ids", b""))
     scores = _strings(outputs.get("logprobs", b""))
     samples = [
@@ -81,6 +85,7 @@ def unpack_reply(response: ModelStreamInferResponse) -> Reply:
             _FINISH_REASONS.get(reasons[index]),
             msgspec.json.decode(ids[index]) if ids else None,
             _scores(scores[index]) if scores else None,
+            counts[len(texts) + index],
         )
         for index, text in enumerate(texts)
     ]
@@ -98,7 +103,10 @@ def unpack_description(model: str, response: ModelStreamInferResponse) -> Model:
 
 
 def read_description(model: str, description: str | bytes) -> Model:
-    return msgspec.convert(msgspec.json.decode(description) | {"name": model}, Model)
+    fields = msgspec.json.decode(description) | {"name": model}
+    # An older server describes only its template.
+    fields.setdefault("reply_format", {"calls": find_call_format("auto", fields.get("chat_template") or "")})
+    return msgspec.convert(fields, Model)
 
 
 def _add_prompt(request: ModelInferRequest, prompt: Prompt) -> None:

@@ -36,6 +36,7 @@ ToolCallParser = Literal[
     "minimax_m2",
     "mistral",
     "nemotron_json",
+    "olmo3",
     "openai",
     "qwen3_coder",
     "qwen3_xml",

@@ -51,6 +51,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
         int | None, OptionalInteger(1), "-1 † or `null` † runs to the end of the context"
     ] = 16
     min_tokens: Annotated[int, Integer(0), "Tokens before a reply may stop. At most `max_tokens`"] = 0
+    thinking_token_budget: Annotated[
+        int | None, OptionalInteger(0), "Tokens after which a [thought](#thoughts) is closed. -1 is no limit"
+    ] = None
     logprobs: Annotated[int | None, LogprobCount(), "Alternatives for each generated token"] = None
     prompt_logprobs: Annotated[int | None, LogprobCount(), "Alternatives for each prompt token"] = None
     stop: Annotated[tuple[str, ...], Strings(32, Text(256)), "Text that ends a reply"] = ()

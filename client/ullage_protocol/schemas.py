@@ -15,6 +15,7 @@ _MOST_SUBSCHEMAS = MAX_GRAMMAR_CHARACTERS // len("{},")  # a schema with more is
 
 # The first line of a grammar that the gateway wrote. Its errors are about the schemas in it, by their titles.
 TOOL_GRAMMAR_HEADER = "// tools\n"
+OR_TEXT_GRAMMAR_HEADER = TOOL_GRAMMAR_HEADER + "// or text\n"  # it constrains calls, and nothing else
 
 DEFINITIONS = frozenset({"$defs", "definitions"})
 HOLD_NAMED_SCHEMAS = DEFINITIONS | {"properties", "patternProperties"}
@@ -44,7 +45,7 @@ def constraining_part(schema: Any) -> Any:
     return schema
 
 
-def subschemas(root: Any) -> Iterator[tuple[Place, Schema]]:
+def subschemas(root: Any, *, follow_references: bool = True) -> Iterator[tuple[Place, Schema]]:
     """Each schema in `root` that is an object, once, and a definition after the first reference to it.
 
     The caller may remove keywords from the schema that it is given.
@@ -57,7 +58,7 @@ def subschemas(root: Any) -> Iterator[tuple[Place, Schema]]:
         elif isinstance(found[1], dict) and id(found[1]) not in seen:
             seen.add(id(found[1]))
             yield found
-            stack.append(_children(root, *found))
+            stack.append(_children(root if follow_references else None, *found))
 
 
 def referenced_place(schema: Schema) -> Place:
@@ -75,9 +76,9 @@ def _allows_all(keyword: str, value: Any) -> bool:
     return keyword in _ANNOTATIONS or (keyword, value) in (("propertyNames", True), ("uniqueItems", False))
 
 
-def _children(root: Schema, place: Place, schema: Schema) -> Iterator[tuple[Place, Any]]:
+def _children(root: Schema | None, place: Place, schema: Schema) -> Iterator[tuple[Place, Any]]:
     if target := referenced_place(schema):  # it can be under any key, such as OpenAPI's `components`
-        yield target, _value_at(root, target)
+        yield target, value_at(root, target)
     for keyword, value in sorted(schema.items(), key=lambda item: item[0] in DEFINITIONS):
         if keyword in HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             yield from (((*place, keyword, name), part) for name, part in value.items())
@@ -87,7 +88,7 @@ def _children(root: Schema, place: Place, schema: Schema) -> Iterator[tuple[Plac
             yield (*place, keyword), value
 
 
-def _value_at(root: Any, place: Place) -> Any:
+def value_at(root: Any, place: Place) -> Any:
     for name in place:
         root = root.get(name) if isinstance(root, dict) else None
     return root

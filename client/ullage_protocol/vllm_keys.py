@@ -40,8 +40,6 @@ UNSUPPORTED_KEYS: Mapping[str, Unsupported] = {
         "set max_tokens or a penalty",
         off_or({"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}, {"max_pattern_size": 0}),
     ),
-    # A budget of 0 forbids thinking, so it is not neutral.
-    "thinking_token_budget": Unsupported("max_tokens limits the whole reply", (-1, "-1")),
     "trace_decode_token_ids": Unsupported("send the tokens as a prompt, with prompt_logprobs"),
     "truncate_prompt_tokens": Unsupported("shorten the prompt before sending it"),
     "use_beam_search": Unsupported("ask for n samples and choose among them"),

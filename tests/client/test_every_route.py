@@ -103,7 +103,6 @@ REFUSED = {
     "logprob_token_ids": [0],
     "lora_name": "sql",
     "repetition_detection": {"max_pattern_size": 4, "min_count": 2},
-    "thinking_token_budget": 0,
     "truncate_prompt_tokens": 8,
 }
 

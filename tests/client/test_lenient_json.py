@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from tests.support.streams import chunkings
-from ullage_client.gateway.lenient_json import JsonRewriter
+from ullage_client.gateway.replies.lenient_json import JsonRewriter
 
 
 def rewritten(chunks):

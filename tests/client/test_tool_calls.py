@@ -8,11 +8,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.client.test_lenient_json import random_object
+from tests.support.native_replies import forcing
 from tests.support.streams import chunkings, lines_run
 from ullage_client.gateway.bodies import Function
-from ullage_client.gateway.tool_calls import CallParser
-from ullage_client.gateway.tool_formats import HERMES, LLAMA_3, PROMPTED, call_grammar, format_of
+from ullage_client.gateway.replies.call_parser import CallParser
+from ullage_protocol.replies.call_formats import CALL_FORMATS
 
+HERMES, LLAMA_3 = "hermes", "llama3_json"
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {
     "properties": {"city": {"$ref": "#/$defs/name"}},
@@ -35,7 +37,8 @@ def bare(name, arguments):
 
 
 def read(tool_format, chunks, interrupted=False):
-    parser, whole_text, content, calls = CallParser(tool_format, {"weather", "time"}), "".join(chunks), "", []
+    parser = CallParser(CALL_FORMATS[tool_format], {"weather": {}, "time": {}})
+    whole_text, content, calls = "".join(chunks), "", []
     for position, chunk in enumerate(chunks, 1):
         parser.feed(chunk)
         if position == len(chunks):
@@ -91,11 +94,11 @@ def test_calls_are_found_however_the_text_is_cut(tool_format, text, content, cal
 def test_a_reply_that_is_cut_anywhere_gives_its_whole_calls_and_no_markup(tool_format, write):
     for seed in range(4):
         generator = random.Random(seed)
-        prose = generator.choice(["", "1 < 2, {so}."]) if tool_format.opening else ""
+        prose = generator.choice(["", "1 < 2, {so}."]) if tool_format == HERMES else ""
         text, written = prose, []
         for index in range(1 + seed % 2):
             name, arguments = generator.choice(["weather", "time"]), json.dumps(random_object(generator, 0))
-            text += "\n" if tool_format.opening else "; " * bool(index)
+            text += "\n" if tool_format == HERMES else "; " * bool(index)
             call = write(name, arguments)
             written.append((len(text), len(text) + call.rindex("}"), (name, arguments)))
             text += call
@@ -112,7 +115,7 @@ def test_a_reply_that_is_cut_anywhere_gives_its_whole_calls_and_no_markup(tool_f
 
 @pytest.mark.parametrize("tool_format", [HERMES, LLAMA_3])
 def test_any_text_is_read_the_same_however_it_is_cut_and_whole_calls_are_json(tool_format):
-    head = tool_format.opening + '{"name": "time", "arguments": {'
+    head = "<tool_call>" * (tool_format == HERMES) + '{"name": "time", "arguments": {'
     fragments = [head, head, "<tool_call>", "</tool_call>", "<|python_tag|>", "}}", *'{}[]"\\ \n;,:<a']
     for seed in range(300):
         generator = random.Random(seed)
@@ -160,20 +163,13 @@ def test_text_without_a_call_comes_through_whole(tool_format):
     for _ in range(1000):
         chunks = generator.choices(fragments, k=generator.randint(1, 10))
         assert parse(tool_format, chunks) == ("".join(chunks), [])
-    deep = "<tool_call>" * bool(tool_format.opening) + '{"arguments":' * 5000 + "1" + "}" * 5000
+    deep = "<tool_call>" * (tool_format == HERMES) + '{"arguments":' * 5000 + "1" + "}" * 5000
     assert parse(tool_format, [deep]) == (deep, [])
 
 
 def test_llama_json_after_prose_is_prose():
     text = "Like so: " + bare("time", "{}")
     assert parse(LLAMA_3, [text]) == (text, [])
-
-
-@pytest.mark.parametrize(
-    "template", [None, "{{ tools }} [TOOL_CALLS]", "{{ tools }} <tool_call><function=f>"]
-)
-def test_a_template_with_another_format_gets_tools_by_prompt(template):
-    assert format_of(template) is PROMPTED
 
 
 @pytest.fixture(scope="module")
@@ -205,7 +201,7 @@ def accepts():
 @pytest.mark.parametrize(("tool_format", "write"), [(HERMES, tagged), (LLAMA_3, bare)])
 def test_the_grammar_admits_exactly_valid_calls(accepts, tool_format, write):
     functions = [Function("weather", parameters=CITY), Function("time")]
-    grammar = call_grammar(tool_format, functions, several=False)
+    grammar = forcing(functions, tool_format, several=False)
     assert accepts(grammar, write("weather", '{"city": "Oslo"}'))
     assert accepts(grammar, write("time", "{}"))
     twice = write("time", "{}") + "\n" + write("time", "{}")
@@ -219,9 +215,9 @@ def test_the_grammar_admits_exactly_valid_calls(accepts, tool_format, write):
         twice,
     ):
         assert not accepts(grammar, text)
-    assert accepts(call_grammar(tool_format, functions, several=True), twice) == (tool_format is HERMES)
+    assert accepts(forcing(functions, tool_format, several=True), twice) == (tool_format is HERMES)
 
-    either = call_grammar(tool_format, functions, several=False, or_json=CITY | {"type": "object"})
+    either = forcing(functions, tool_format, several=False, or_json=CITY | {"type": "object"})
     assert accepts(either, '{"city": "Oslo"}')
     assert accepts(either, write("time", "{}"))
     assert not accepts(either, "{}")
@@ -232,7 +228,7 @@ def test_a_grammar_drops_what_constrains_nothing_but_no_field_that_is_named_like
     record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": prose}
     fields = {"title": {"anyOf": [{"const": {"description": "kept"}} | prose]}, "description": record | prose}
     schema = {"properties": fields, "required": [*fields]} | prose
-    grammar = call_grammar(HERMES, [Function("file", parameters=schema)], several=False)
+    grammar = forcing([Function("file", parameters=schema)], HERMES, several=False)
     assert "wordy" not in grammar
     assert accepts(grammar, tagged("file", '{"title": {"description": "kept"}, "description": {"a": 1}}'))
     assert not accepts(grammar, tagged("file", '{"title": {}, "description": {}}'))
@@ -304,14 +300,9 @@ def test_tool_history_reaches_a_template_in_the_form_that_it_reads(triton, api):
     for model in ("qwen", "llm"):
         messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, *results]
         api.chat.completions.create(model=model, messages=messages, tools=TOOLS)
-    native, prompted = (request["messages"] for request in triton.requests)
-    assert native["tools"] == TOOLS
-    assert native["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"city": "Oslo"}
-    system, _, assistant, result = prompted["messages"]
-    assert "tools" not in prompted
-    assert json.dumps(TOOLS[0]["function"]) in system["content"]
-    assert assistant == {"role": "assistant", "content": tagged("weather", '{"city": "Oslo"}')}
-    assert (result["role"], result["content"].count("<tool_response>")) == ("user", 2)
+    for sent in (request["messages"] for request in triton.requests):
+        assert sent["tools"] == TOOLS
+        assert sent["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"city": "Oslo"}
 
 
 @pytest.mark.parametrize("stream", [False, True])

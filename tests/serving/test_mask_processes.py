@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from tests.support.native_replies import forcing
 from tests.support.tiny import byte_tokenizer
 from ullage.config.limits import MIB, Limits
 from ullage.execution.loop import StepLoop
@@ -25,7 +26,6 @@ from ullage.scheduling.block_pool import BlockPool
 from ullage.scheduling.scheduler import Policy, Scheduler
 from ullage.serving.admission.footprints import _grammar_bytes
 from ullage_client.gateway.bodies import Function
-from ullage_client.gateway.tool_formats import HERMES, call_grammar
 from ullage_protocol.value_types import StructuredOutput
 
 EOS, SIXTY_FOUR_DASHES = 2, 15069
@@ -168,7 +168,7 @@ def shared_heap_of(monkeypatch):
 def test_thirty_forced_tool_calls_each_get_the_masks_of_a_fresh_engine(engine):
     schemas = [{"properties": {"s": {"type": "string", "maxLength": 500 + index}}} for index in range(12)]
     functions = [Function(f"t{index}", parameters=schema) for index, schema in enumerate(schemas)]
-    grammar, first_masks = call_grammar(HERMES, functions, several=False), {}
+    grammar, first_masks = forcing(functions, several=False), {}
     for index in range(30):
         call = json.dumps({"name": f"t{index % 12}", "arguments": {"s": PROSE[:500]}})
         reply = engine.finish(engine.submit(grammar, f"<tool_call>\n{call}\n</tool_call>"))

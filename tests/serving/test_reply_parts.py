@@ -19,6 +19,8 @@ from ullage_client.gateway.bodies import ChatBody, CompletionBody, decode_body
 from ullage_client.gateway.chat import ChatHandler
 from ullage_client.gateway.completions import CompletionHandler
 from ullage_client.tensors import unpack_reply
+from ullage_protocol.replies.call_formats import find_call_format
+from ullage_protocol.replies.reply_format import ReplyFormat
 
 TOOLS = [{"type": "function", "function": {"name": "ok"}}]
 CALL = '<tool_call>\n{"name": "ok", "arguments": {"a": "鑫"}}\n</tool_call>'
@@ -32,11 +34,13 @@ def tokenizer(request, smollm_tokenizer):
 @pytest.fixture(scope="module")
 def special_tags():
     pretrained = byte_tokenizer()
-    pretrained.add_tokens(["<tool_call>", "</tool_call>", "<|python_tag|>"], special_tokens=True)
+    pretrained.add_tokens(
+        ["<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"], special_tokens=True
+    )
     return Tokenizer(pretrained, len(pretrained), ())
 
 
-def replies(tokenizer, handler, chunks):
+def replies(tokenizer, handler, chunks, reply_format):
     """What the gateway would receive if the engine generated these tokens, a chunk to a response."""
     (prompt,), options = handler.prompts, handler.options
     if not isinstance(prompt, str):
@@ -44,7 +48,7 @@ def replies(tokenizer, handler, chunks):
             tuple(prompt) if isinstance(prompt, list) else msgspec.convert(msgspec.to_builtins(prompt), Chat)
         )
     keys = msgspec.structs.asdict(msgspec.convert(options, SamplingParams))
-    admitted = admit(tokenizer, prompt, **keys)
+    admitted = admit(tokenizer, prompt, reply_format=reply_format, **keys)
     sample, prompt_scores = Sample(admitted, tokenizer), list(map(score, admitted.prompt[1:]))
     prompt_text = admitted.prompt_text or tokenizer.decode(admitted.prompt)
     names = {
@@ -63,28 +67,35 @@ def replies(tokenizer, handler, chunks):
             return
 
 
-def choices(tokenizer, handler, chunks):
+def choices(tokenizer, handler, chunks, reply_format=None):
     """One chunk stands for a reply that is not streamed."""
     found = []
-    for reply in replies(tokenizer, handler, chunks):
+    for reply in replies(tokenizer, handler, chunks, reply_format):
         arguments = 0, reply.samples[0], reply
         found += handler.streamed_choices(*arguments) if chunks[1:] else [handler.full_choice(*arguments)]
     return found
 
 
-def chat(tokenizer, ids, template="llm", **fields):
+def chat(tokenizer, ids, template="llm", thoughts=None, **fields):
     """The content, calls, finish reason and entries, which must not depend on how the tokens arrive."""
     body = decode_body(
         json.dumps({"messages": [{"role": "user", "content": "ok"}], "logprobs": True} | fields).encode(),
         ChatBody,
     )
-    model, results = SimpleNamespace(name="llm", chat_template=TEMPLATES[template]), []
+    form = ReplyFormat(
+        thoughts=thoughts,
+        splits_thoughts=bool(thoughts),
+        calls=find_call_format("auto", TEMPLATES[template]),
+        special_tokens={text: token for token, text in tokenizer.special_spellings.items() if "call" in text},
+    )
+    model, results = SimpleNamespace(name="llm", chat_template=TEMPLATES[template], reply_format=form), []
     for chunks in chunkings(ids, Random(0)):
-        found = choices(tokenizer, ChatHandler(body, model), chunks)
+        found = choices(tokenizer, ChatHandler(body, model), chunks, form)
         parts = [choice.get("message") or choice["delta"] for choice in found]
         results.append(
             SimpleNamespace(
                 content="".join(part.get("content") or "" for part in parts),
+                thought="".join(part.get("reasoning") or "" for part in parts),
                 arguments="".join(c["function"]["arguments"] for p in parts for c in p.get("tool_calls", ())),
                 reason=found[-1]["finish_reason"],
                 entries=[
@@ -163,6 +174,17 @@ def test_a_llama_call_is_found_whether_or_not_special_tokens_are_shown(special_t
     ids = ids_of(special_tags, '<|python_tag|>{"name": "ok", "parameters": {}}</s>')
     result = chat(special_tags, ids, "llama", tools=TOOLS, skip_special_tokens=skip)
     assert (result.content, result.arguments, result.reason) == ("", "{}", "tool_calls")
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_entries_join_to_the_content_after_a_thought_with_tags_of_any_kind(
+    smollm_tokenizer, special_tags, tools
+):
+    for tokenizer in (smollm_tokenizer, special_tags):
+        ids = ids_of(tokenizer, "<think>\n鑫 a.</think>\n\n🦒 ok")
+        result = chat(tokenizer, [*ids, 2], thoughts="think", tools=tools)
+        assert (result.thought, result.content, result.arguments) == ("鑫 a.", "🦒 ok", "")
+        assert result.utf8 == result.content.encode()
 
 
 def test_offsets_point_into_the_text_that_is_shown(tokenizer):

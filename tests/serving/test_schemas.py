@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.native_replies import forcing
 from tests.support.tiny import byte_tokenizer
 from ullage.grammars.matchers import Grammars
 from ullage.messages.errors import InvalidRequestError
 from ullage.serving.admission.structured_outputs import GrammarCompiler
 from ullage_client.gateway.bodies import Function
 from ullage_client.gateway.errors import FieldError
-from ullage_client.gateway.tool_formats import HERMES, call_grammar
 from ullage_protocol.sampling import SAMPLING_KEYS
 from ullage_protocol.schemas import constraining_part
 
@@ -26,7 +26,7 @@ ROUTES = {
     "an object": lambda schema: {"json": schema},
     "a string": lambda schema: {"json": json.dumps(schema)},
     "tools": lambda schema: {
-        "grammar": call_grammar(HERMES, [Function("f"), Function("g", parameters=schema)], several=True)
+        "grammar": forcing([Function("f"), Function("g", parameters=schema)], several=True)
     },
 }
 

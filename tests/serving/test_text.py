@@ -47,7 +47,7 @@ def tokenizer(request, smollm_tokenizer):
     return smollm_tokenizer if request.param == "SmolLM2" else sentencepiece_tokenizer()
 
 
-def admit(tokenizer, prompt, max_model_len=8192, **sampling):
+def admit(tokenizer, prompt, max_model_len=8192, reply_format=None, **sampling):
     limits = Limits(
         max_model_len=max_model_len,
         max_num_seqs=4,
@@ -58,7 +58,9 @@ def admit(tokenizer, prompt, max_model_len=8192, **sampling):
         max_queued_requests=4,
         max_queued_bytes=128 * MIB,
     )
-    processor = InputProcessor(limits, tokenizer, Grammars(SimpleNamespace(eos_token_ids=())))
+    processor = InputProcessor(
+        limits, tokenizer, Grammars(SimpleNamespace(eos_token_ids=())), None, reply_format
+    )
     processor.screen(request := Request(prompt, SamplingParams(**sampling)))
     return processor.admit(request)
 

@@ -8,7 +8,7 @@ from ullage.grammars.token_filter import TokenFilter
 
 def constrain(grammars, vocab_size, request, is_late=lambda: False):
     """`partial(constrain, grammars, vocab_size)` is a `Policy.constrain`. `is_late` is asked at each mask."""
-    if request.grammar or request.bad_sequences or request.sampling.allowed_token_ids:
+    if request.grammar or request.thought or request.bad_sequences or request.sampling.allowed_token_ids:
         return InlineConstraint(grammars, vocab_size, request, is_late)
     return None
 
@@ -17,7 +17,8 @@ class InlineConstraint:
     def __init__(self, grammars, vocab_size, request, is_late=lambda: False):
         self._is_late = is_late
         self.fault = "nothing_allowed"
-        self._matchers = Matchers(grammars, request.grammar) if request.grammar else None
+        parts = request.grammar, request.thought
+        self._matchers = Matchers(grammars, *parts) if any(parts) else None
         self._filter = TokenFilter(request, vocab_size)
         self._prompt_length = self._consumed_count = len(request.prompt)
 

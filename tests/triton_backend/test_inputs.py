@@ -40,6 +40,7 @@ EVERY_KEY = {
     "seed": 2**63 + 1,
     "max_tokens": 9,
     "min_tokens": 3,
+    "thinking_token_budget": 0,
     "logprobs": 0,
     "prompt_logprobs": 1,
     "stop": ["a", "[1]"],

@@ -15,6 +15,7 @@ from ullage.triton_backend.hosting.response_sender import ResponseThread
 from ullage.triton_backend.hosting.responses import handle_request
 from ullage.triton_backend.wire.outputs import describe_model
 from ullage.triton_backend.wire.protocol import ErrorResponse, GenerateRequest, Origin
+from ullage_protocol.replies.reply_format import ReplyFormat
 from ullage_protocol.value_types import StructuredOutput
 
 TOKEN_BYTES = {1: b"a", 2: b"\xe9", 3: "\ufffd".encode()}
@@ -153,6 +154,7 @@ def test_a_model_with_several_names_describes_the_later_ones_as_aliases():
         settings=Settings(model="m", served_model_name=("a", "b", "c")),
         limits=SimpleNamespace(max_model_len=64, max_logprobs=20),
         chat_template=None,
+        reply_format=ReplyFormat(),
         health=lambda: Health(live=True, ready=True, reason=""),
     )
     description = json.loads(describe_model(engine))

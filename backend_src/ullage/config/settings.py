@@ -157,8 +157,8 @@ class Settings(Struct, frozen=True, kw_only=True):
                 "auto",
             ),
             "How the model writes a tool call.",
-            "`auto` finds [the format](openai-api.md#tool-calls) from the model's files. Any other name is logged "
-            "and read as `auto`.",
+            "`auto` finds [the format](openai-api.md#tool-calls) from the model's files. Any other name is "
+            "logged and read as `auto`.",
         ),
     ] = "auto"
 

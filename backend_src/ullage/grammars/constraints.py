@@ -1,4 +1,4 @@
-"""The sampler's masks: which ids a grammar, `allowed_token_ids` and `bad_words` leave open.
+"""The sampler's masks: which ids a grammar, a thought, `allowed_token_ids` and `bad_words` leave open.
 
 Grammars run in other processes, between one step and the next. A step waits a short while for their masks,
 and then goes on without the sequences whose masks are late.
@@ -49,11 +49,12 @@ class Constraints:
         self._has_news = False
 
     def constrain(self, request: SequenceRequest) -> "TokenConstraint | None":
-        if not (request.grammar or request.bad_sequences or request.sampling.allowed_token_ids):
+        needs_process = request.grammar or request.thought
+        if not (needs_process or request.bad_sequences or request.sampling.allowed_token_ids):
             return None
         if (shared := self._requests.get(_request_id(request))) is None:
             batch = request.sampling.fairness_id or _request_id(request)
-            run = self._start_run(request.grammar, batch) if request.grammar else None
+            run = self._start_run(request, batch) if needs_process else None
             shared = self._requests[_request_id(request)] = _Shared(
                 TokenFilter(request, self._vocab_size), run, batch
             )
@@ -103,11 +104,11 @@ class Constraints:
             if shared.run:
                 shared.run.close()
 
-    def _start_run(self, grammar: str, batch: str | int) -> GrammarRun:
+    def _start_run(self, request: SequenceRequest, batch: str | int) -> GrammarRun:
         """A prompt that joins its batch, or returns to it, starts at their grammar's lowered priority."""
         runs = (shared.run for shared in self._requests.values() if shared.batch == batch)
-        niceness = max((run.niceness for run in runs if run and run.grammar == grammar), default=0)
-        return GrammarRun(grammar, self._fork, self._shared_heap, niceness)
+        niceness = max((run.niceness for run in runs if run and run.grammar == request.grammar), default=0)
+        return GrammarRun(request.grammar, request.thought, self._fork, self._shared_heap, niceness)
 
     def _enforce_budgets(self, late_before: float) -> None:
         runs = {shared.run: shared.batch for shared in self._requests.values() if shared.run}

@@ -9,6 +9,7 @@ from ullage.grammars.budgets import BASE_HEAP_BYTES, SHARED_HEAP_BYTES, CpuBudge
 from ullage.grammars.mask_process import MaskProcess
 from ullage.grammars.mask_server import Advance, Compile, Drop, Mask
 from ullage.messages.engine import Fault
+from ullage.messages.thoughts import ThoughtRule
 
 # Most of a lexer is a cache of where the reply has been, which a new process leaves behind. So a heap that
 # lasted this many tokens is large enough.
@@ -30,12 +31,18 @@ class GrammarRun:
     """The process may be replaced at any time: the next one catches up from the samples' output."""
 
     def __init__(
-        self, grammar: str, fork: Callable[[object], MaskProcess], shared_heap: SharedHeap, niceness: int
+        self,
+        grammar: str | None,
+        thought: ThoughtRule | None,
+        fork: Callable[[object], MaskProcess],
+        shared_heap: SharedHeap,
+        niceness: int,
     ) -> None:
         self.niceness = niceness  # of each new process, or many at once would starve the engine until a check
         self.heap_bytes = BASE_HEAP_BYTES
         self.has_advanced = False
         self.grammar = grammar
+        self._thought = thought
         self._fork = fork
         self._shared_heap = shared_heap
         self._budget = CpuBudget()
@@ -68,7 +75,7 @@ class GrammarRun:
 
     def start(self) -> None:
         self._process, self._active_at, self.has_advanced = self._fork(self), time.monotonic(), False
-        self._process.send(Compile(self.grammar, self.heap_bytes, self.niceness))
+        self._process.send(Compile(self.grammar, self.heap_bytes, self.niceness, self._thought))
         self._budget.restart()
         for key, sample in self._samples.items():
             sample.sent_count = sample.answer_count = 0

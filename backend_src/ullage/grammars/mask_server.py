@@ -23,6 +23,7 @@ from ullage.grammars.matchers import Grammars, Matchers
 from ullage.grammars.memory_cap import cap_memory_growth, fill_heap
 from ullage.messages.engine import Fault
 from ullage.messages.framing import FrameReader, frame
+from ullage.messages.thoughts import ThoughtRule
 
 _READ_BYTES = 1 << 14
 _FORK_RETRY_SECONDS = 0.1
@@ -38,9 +39,10 @@ class Setup(Struct, frozen=True):
 class Compile(Struct, frozen=True, array_like=True, tag=True):
     """A child's first command."""
 
-    grammar: str
+    grammar: str | None
     heap_bytes: int  # the child exits if it needs more
     niceness: int  # below the server's priority
+    thought: ThoughtRule | None = None
 
 
 class Advance(Struct, frozen=True, array_like=True, tag=True):
@@ -102,7 +104,7 @@ def _serve(grammars: Grammars, link: socket.socket, reader: FrameReader) -> None
     first: Compile = next(commands)
     os.nice(first.niceness)
     cap_memory_growth(first.heap_bytes)
-    matchers = Matchers(grammars, first.grammar)
+    matchers = Matchers(grammars, first.grammar, first.thought)
     for command in commands:
         if isinstance(command, Drop):
             matchers.drop(command.key)

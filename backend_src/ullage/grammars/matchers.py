@@ -1,13 +1,16 @@
 """llguidance, set up the same way for the stub, which checks grammars, and the processes that run them."""
 
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Protocol
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from msgspec import Struct, json
 
+from ullage.grammars.thought_gate import ThoughtGate
 from ullage.messages.engine import Fault
+from ullage.messages.thoughts import ThoughtRule
 
 NO_TOKEN_FITS = "NoExtensionBias"  # llguidance's error for an empty mask
 
@@ -36,6 +39,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.tokenizer: LLTokenizer | None = None
+        self.eos_ids = vocabulary.eos_token_ids
         self.unsupported_reason = "it has no end-of-sequence token"
         if vocabulary.eos_token_ids:
             try:
@@ -51,17 +55,33 @@ class Matchers:
     request compiles its own.
     """
 
-    def __init__(self, grammars: Grammars, grammar: str) -> None:
+    def __init__(self, grammars: Grammars, grammar: str | None, thought: ThoughtRule | None = None) -> None:
         assert grammars.tokenizer is not None
-        self._at_start = LLMatcher(grammars.tokenizer, grammar, log_level=0, limits=parser_limits())
+        self._at_start = (
+            LLMatcher(grammars.tokenizer, grammar, log_level=0, limits=parser_limits()) if grammar else None
+        )
+        self._new_gate = thought and partial(
+            ThoughtGate, thought, grammars.tokenizer, grammars.eos_ids, self._at_start
+        )
         self._matchers: dict[int, LLMatcher] = {}
+        self._gates: dict[int, ThoughtGate] = {}  # of the samples that their matchers do not have yet
 
     def advance(self, key: int, tokens: Sequence[int]) -> bytes | Fault:
         """Give a sample its new tokens. Return a bit for each id that may follow, or why none may."""
-        if key not in self._matchers:
+        unread = iter(tokens)
+        if key not in self._matchers and self._new_gate:
+            gate = self._gates[key] = self._gates.get(key) or self._new_gate()
+            while gate.matcher is None:
+                if (token := next(unread, None)) is None:
+                    return gate.mask()
+                gate.push(token)
+            self._matchers[key] = gate.matcher
+            del self._gates[key]
+        elif key not in self._matchers:
+            assert self._at_start is not None
             self._matchers[key] = self._at_start.deep_copy()
         matcher = self._matchers[key]
-        for index, token in enumerate(tokens, 1):
+        for index, token in enumerate(unread, 1):
             matcher.consume_token(token)
             if index % _TOKENS_BETWEEN_MASKS == 0:
                 matcher.compute_bitmask()
@@ -73,6 +93,7 @@ class Matchers:
 
     def drop(self, key: int) -> None:
         self._matchers.pop(key, None)
+        self._gates.pop(key, None)
 
 
 class _AddedToken(Struct):

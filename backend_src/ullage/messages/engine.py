@@ -8,6 +8,7 @@ from ullage.config.checkpoint import Checkpoint
 from ullage.config.settings import Settings
 from ullage.messages.plan import MemoryPlan, Share
 from ullage.messages.requests import FinishReason, SamplingParams, TokenScore
+from ullage.messages.thoughts import ThoughtRule
 from ullage_protocol.model_status import Holding
 
 Fault = Literal["not_finite", "nothing_allowed", "grammar_too_costly", "out_of_range"]
@@ -79,6 +80,7 @@ class SequenceRequest(Struct, frozen=True, kw_only=True):
     first_unscored: int | None  # the first prompt position whose logprob row is still owed, if any is
     bad_sequences: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None
+    thought: ThoughtRule | None = None
     tiles: tuple[Tile, ...] = ()
 
 

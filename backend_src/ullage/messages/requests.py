@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from ullage_protocol.replies.thought_formats import ThoughtState
 from ullage_protocol.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length"]
@@ -18,6 +19,7 @@ class Chat(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     keep_special_tokens: tuple[str, ...] = ()  # those that stay in the reply with `skip_special_tokens`
+    spell_out_tools: bool = False  # as plain text with Hermes calls, whatever the template knows
 
 
 class Request(Struct, frozen=True):
@@ -48,6 +50,7 @@ class SampleUpdate(Struct, frozen=True):
     finish_reason: FinishReason | None  # repeated in every later update
     # With `logprobs`: the text that each token added to the reply, before a stop string cut any.
     token_texts: list[str] = field(default_factory=list)
+    reasoning_token_count: int = 0
 
 
 class Update(Struct, frozen=True):
@@ -58,3 +61,4 @@ class Update(Struct, frozen=True):
     cached_token_count: int
     prompt_logprobs: list[TokenScore] | None  # in the first update only; for every token but the first
     finished: bool
+    thought: ThoughtState | None = None  # where the prompt leaves it, for a model that thinks

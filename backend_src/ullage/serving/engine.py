@@ -27,7 +27,9 @@ from ullage.serving.neighbourhood import Neighbourhood, host_share_bytes
 from ullage.serving.output.stream import Stream, StreamContext
 from ullage.serving.recovery.engine_processes import EngineProcesses, root_pid
 from ullage.serving.recovery.supervisor import Deadlines, Supervisor
+from ullage.serving.reply_format import find_reply_format
 from ullage_protocol.model_status import Holding
+from ullage_protocol.replies.reply_format import ReplyFormat
 
 logger = logging.getLogger("ullage")
 
@@ -65,6 +67,7 @@ class AsyncEngine:
                 start = replace(model.start, share=neighbourhood.share)
                 processes.send(replace(start, neighbours=await neighbourhood.neighbours()))
                 grammars = await asyncio.to_thread(Grammars, model.start)
+                reply_format = await asyncio.to_thread(find_reply_format, model)
                 ready = await _first_ready(processes, events)
                 neighbourhood.holding = await asyncio.to_thread(_holding, ready.plan, device_index)
         except BaseException:
@@ -76,7 +79,7 @@ class AsyncEngine:
             or max(_MIN_STEP_SECONDS, _SLOWDOWN_ALLOWED * ready.slowest_step_seconds),
             max(_MIN_RESTART_SECONDS, 4 * (time.monotonic() - started_at)),
         )
-        engine = cls(model, grammars, ready, processes, deadlines, neighbourhood)
+        engine = cls(model, grammars, reply_format, ready, processes, deadlines, neighbourhood)
         while not events.empty():
             processes.listener(events.get_nowait())
         return engine
@@ -85,6 +88,7 @@ class AsyncEngine:
         self,
         model: ModelFiles,
         grammars: Grammars,
+        reply_format: ReplyFormat,
         ready: Ready,
         processes: EngineProcesses,
         deadlines: Deadlines,
@@ -95,6 +99,7 @@ class AsyncEngine:
         self.checkpoint = restart.checkpoint
         self.limits = ready.plan.limits
         self.chat_template = chat_template(tokenizer)
+        self.reply_format = reply_format
         self.token_text = tokenizer.token_text
         self.token_bytes = tokenizer.token_bytes
         self._restart = restart
@@ -103,7 +108,7 @@ class AsyncEngine:
         processes.listener = self._supervisor.handle
         self._context = StreamContext(
             tokenizer,
-            AdmissionLanes(InputProcessor(self.limits, tokenizer, grammars, model.images)),
+            AdmissionLanes(InputProcessor(self.limits, tokenizer, grammars, model.images, reply_format)),
             Quota(self.limits),
             self._supervisor,
             Counter(),

@@ -132,10 +132,23 @@ class Function(Struct, omit_defaults=True):
     name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,128}\Z")]
     description: str | None = None
     parameters: JsonObject | None = None
+    strict: bool | None = None
 
 
 class Tool(Struct, tag="function"):
     function: Function
+
+
+class AllowedTools(Struct):
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class AllowedToolsChoice(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+ToolChoice = Literal["none", "auto", "required"] | Tool | AllowedToolsChoice
 
 
 class ChatBody(Body, kw_only=True):
@@ -143,13 +156,14 @@ class ChatBody(Body, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: JsonObject | None = None
     documents: Any = None
     reasoning_effort: Any = None
+    include_reasoning: bool | None = None
 
     def __post_init__(self) -> None:
         """As in vLLM, two fields are variables of the chat template, and a template may ignore them."""

@@ -3,8 +3,8 @@
 import re
 
 from ullage_client.gateway.bodies import JsonObject
+from ullage_client.gateway.replies.call_parser import ContentPiece
 from ullage_client.gateway.token_spans import Span, TokenSpans
-from ullage_client.gateway.tool_calls import ContentPiece
 from ullage_client.replies import TokenScore
 
 _BYTES_OF_A_CHARACTER = re.compile(rb".[\x80-\xbf]*", re.DOTALL)

@@ -48,9 +48,12 @@ def _constraint(body: Body) -> JsonObject | str | None:
     if (wanted := body.response_format) and wanted.type == "json_object":
         given["response_format"] = {"json_object": True}
     elif wanted and wanted.type == "json_schema":
-        if wanted.json_schema is None or wanted.json_schema.schema is None:
-            raise FieldError("response_format", "`response_format.json_schema.schema` is missing.")
-        given["response_format"] = {"json": constraining_part(wanted.json_schema.schema)}
+        if wanted.json_schema is None:
+            raise FieldError("response_format", "`response_format.json_schema` is missing.")
+        schema = wanted.json_schema.schema
+        given["response_format"] = (
+            {"json_object": True} if schema is None else {"json": constraining_part(schema)}
+        )
     if len(given) > 1:
         raise FieldError(next(iter(given)), f"Give one constraint on the output, not {' and '.join(given)}.")
     return next(iter(given.values()), None)

@@ -46,7 +46,7 @@ class WholeBody:
     def __init__(self, handler: RouteHandler, model: Model, request_id: str) -> None:
         self._handler = handler
         self._envelope = _envelope(handler, handler.response_object, model, request_id)
-        self._usage = _Usage(handler)
+        self._usage = _Usage(handler, model)
 
     def parts(self, responses: Sequence[bytes]) -> Iterator[bytes]:
         """`responses` has one for each prompt, in their order."""
@@ -75,7 +75,7 @@ class EventStream:
         self._chunk = _envelope(handler, handler.chunk_object, model, request_id)
         if self._wanted.include_usage:
             self._chunk["usage"] = None
-        self._usage = _Usage(handler)
+        self._usage = _Usage(handler, model)
         self._finished_choices: set[int] = set()
         self._open_prompts = set(range(len(handler.prompts)))
 
@@ -110,24 +110,28 @@ class EventStream:
 
 
 class _Usage:
-    def __init__(self, handler: RouteHandler) -> None:
+    def __init__(self, handler: RouteHandler, model: Model) -> None:
         self._keeps_output = handler.keeps_output
+        self._has_reasoning = model.reply_format.splits_thoughts
         self._prompt_tokens = [0] * len(handler.prompts)
-        self._completion_tokens = self._cached_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = self._cached_tokens = 0
 
     def add(self, prompt_index: int, reply: Reply) -> None:
         self._prompt_tokens[prompt_index] = reply.prompt_token_count
         self._cached_tokens += reply.prompt.cached_tokens if reply.prompt else 0
         if self._keeps_output:
             self._completion_tokens += sum(sample.token_count for sample in reply.samples)
+            self._reasoning_tokens += sum(sample.reasoning_token_count for sample in reply.samples)
 
     def totals(self) -> JsonObject:
         prompt_tokens = sum(self._prompt_tokens)
+        details = {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            **(details if self._has_reasoning else {}),
         }
 
 

@@ -1,6 +1,8 @@
 model:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
   device: cpu
+  # A model's thought goes in `reasoning`, and not in `content`.
+  reasoning_parser: auto
 
 replicas: 2
 

@@ -2,6 +2,8 @@
 model:
   model: Qwen/Qwen3-8B
   device: cuda
+  # A model's thought goes in `reasoning`, and not in `content`.
+  reasoning_parser: auto
   # Also the number of GPUs in each pod. Raise the CPU and memory below with it.
   tensor_parallel_size: 1
 

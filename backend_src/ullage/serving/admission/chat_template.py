@@ -1,5 +1,6 @@
 """Conversations to prompts, through the model's own chat template."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -53,6 +54,16 @@ class ChatRenderer:
             raise InvalidRequestError("messages is empty. Send at least one.")
         if reserved := sorted(_RESERVED_KWARGS & chat.chat_template_kwargs.keys()):
             raise InvalidRequestError(f"chat_template_kwargs may not set {', '.join(reserved)}.")
+        if chat.spell_out_tools:
+            dialect = replace(
+                dialect,
+                tools_variable=None,
+                writes_calls=False,
+                call_example=None,
+                takes_object_arguments=True,
+                takes_text_arguments=False,
+                names_calls_by_id=False,
+            )
         reader = MessageReader(dialect, takes_images=self._takes_images)
         messages = [reader.read(f"messages[{index}]", message) for index, message in enumerate(chat.messages)]
         messages, tools, variables = _escaped(

@@ -72,7 +72,7 @@ def source_bytes(sampling: SamplingParams) -> int:
 
 def _grammar_bytes(sampling: SamplingParams, reply_count: int) -> int:
     """Its matchers cannot outgrow the base heap that is charged here, except by a turn at the shared heap."""
-    if not sampling.structured_outputs:
+    if not sampling.structured_outputs and sampling.thinking_token_budget is None:
         return 0
     copies_bytes = _COPIES_PER_SAMPLE * source_bytes(sampling)
     return BASE_HEAP_BYTES + sampling.n * (

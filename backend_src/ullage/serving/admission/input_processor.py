@@ -19,8 +19,10 @@ from ullage.serving.admission.chat_template import ChatRenderer
 from ullage.serving.admission.footprints import Screened, token_bytes
 from ullage.serving.admission.images import ImageProcessor, check_file_size
 from ullage.serving.admission.structured_outputs import GrammarCompiler
+from ullage.serving.admission.thoughts import ThoughtPlan, ThoughtPlanner
 from ullage.serving.output.text_rules import TextRules, text_rules
 from ullage.serving.tokenizer import Tokenizer
+from ullage_protocol.replies.reply_format import ReplyFormat
 from ullage_protocol.sampling import SAMPLING_KEYS
 from ullage_protocol.value_types import check_range, check_token_ids, check_unicode
 
@@ -43,6 +45,7 @@ class AdmittedRequest:
     text_rules: TextRules
     bad_sequences: tuple[tuple[int, ...], ...]
     grammar: str | None
+    thought: ThoughtPlan
     tiles: tuple[Tile, ...] = ()
     fingerprint: bytes  # equal for identical requests
     held_bytes: int  # the request's peak, while its samples have up to `reserved_token_count` tokens in all
@@ -54,12 +57,18 @@ class AdmittedRequest:
 
 class InputProcessor:
     def __init__(
-        self, limits: Limits, tokenizer: Tokenizer, grammars: Grammars, images: ImageProcessor | None = None
+        self,
+        limits: Limits,
+        tokenizer: Tokenizer,
+        grammars: Grammars,
+        images: ImageProcessor | None = None,
+        reply_format: ReplyFormat | None = None,
     ) -> None:
         self._images = images
         self._limits = limits
         self._max_held_bytes = limits.max_queued_bytes // 2
         self._tokenizer = tokenizer
+        self._thoughts = ThoughtPlanner(tokenizer, reply_format or ReplyFormat())
         self.grammar_compiler = GrammarCompiler(grammars)
         self._chat_renderer = ChatRenderer(
             tokenizer, takes_images=images is not None, image_marker=images.chat_marker if images else None
@@ -89,6 +98,12 @@ class InputProcessor:
         prompt, text = self._tokenize(request)
         self._check_length(len(prompt))
         check_token_ids("the prompt", prompt, self._limits)
+        thought = self._thoughts.plan(request, prompt, text)
+        if thought.rule:
+            self.grammar_compiler.check_supported("thinking_token_budget")
+        if thought.prompt_suffix:
+            prompt, text = [*prompt, *self._thoughts.suffix_ids(thought)], f"{text}{thought.prompt_suffix}"
+            self._check_length(len(prompt))
         prompt, tiles = self._with_images(prompt, request)
         room = self._limits.max_model_len - len(prompt)
         reply_count = reserved_token_count = min(room, sampling.max_tokens or _RESERVED_REPLY_TOKENS)
@@ -115,9 +130,10 @@ class InputProcessor:
             seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
             max_length=len(prompt) + reply_count,
             stop_ids=frozenset(sampling.stop_token_ids + (tokenizer.eos_token_ids if ends_at_eos else ())),
-            text_rules=text_rules(request, tokenizer),
+            text_rules=text_rules(request, tokenizer, thought.counted),
             bad_sequences=tuple(filter(None, bad_sequences)),
             grammar=grammar or (self.grammar_compiler.compile(structure) if structure else None),
+            thought=thought,
             tiles=tiles,
             fingerprint=_fingerprint(prompt, sampling, tiles),
             held_bytes=held_bytes + footprints.kept_input_bytes(request, text),

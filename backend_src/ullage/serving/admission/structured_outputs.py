@@ -28,12 +28,13 @@ class GrammarCompiler:
         self._results_lock = Lock()
         self._quick_sandbox, self._full_sandbox = Sandbox(_QUICK_LIMITS), Sandbox(_FULL_LIMITS)
 
+    def check_supported(self, field: str) -> None:
+        if self._grammars.tokenizer is None:
+            raise InvalidRequestError(f"This model takes no {field}: {self._grammars.unsupported_reason}.")
+
     def known(self, structure: StructuredOutput) -> str | None:
         """The outcome of `compile`, if that needs no work."""
-        if self._grammars.tokenizer is None:
-            raise InvalidRequestError(
-                f"This model takes no {field_name(structure)}: {self._grammars.unsupported_reason}."
-            )
+        self.check_supported(field_name(structure))
         return _grammar_in(self._recall(structure))
 
     def try_quickly(self, structure: StructuredOutput) -> str | None:

@@ -9,6 +9,7 @@ from ullage.serving.admission.input_processor import AdmittedRequest
 from ullage.serving.output.detokenizer import Detokenizer
 from ullage.serving.output.stop_strings import StopMatcher
 from ullage.serving.tokenizer import Tokenizer
+from ullage_protocol.replies.thought_splitter import ThoughtCounter
 
 
 class Sample:
@@ -22,6 +23,8 @@ class Sample:
         self._stops = rules.stops and StopMatcher(
             rules.stops, include_stop=sampling.include_stop_str_in_output
         )
+        self._thought = self._new_thought_counter()
+        self._read_reasoning_count = 0
         self.tokens = array("i")
         self.finish_reason: FinishReason | None = None
         self._cumulative_logprob = 0.0
@@ -47,6 +50,7 @@ class Sample:
         self.finish_reason = ending
 
     def take_update(self) -> SampleUpdate:
+        reasoning_count = self._thought.count if self._thought else 0
         update = SampleUpdate(
             "".join(self._unread_text),
             self.tokens[self._read_count :].tolist(),
@@ -54,10 +58,15 @@ class Sample:
             self._cumulative_logprob,
             self.finish_reason,
             self._unread_token_texts,
+            reasoning_count - self._read_reasoning_count,
         )
-        self._read_count = len(self.tokens)
+        self._read_count, self._read_reasoning_count = len(self.tokens), reasoning_count
         self._unread_text, self._unread_scores, self._unread_token_texts = [], [], []
         return update
+
+    def _new_thought_counter(self) -> ThoughtCounter | None:
+        plan = self._admitted.thought
+        return ThoughtCounter(plan.counted, plan.state) if plan.counted and plan.state else None
 
     def _decode(self, token: int, *, last: bool) -> str:
         """Add a token to the reply. Return the text that it adds, before a stop string cuts any."""
@@ -69,6 +78,9 @@ class Sample:
             and token not in rules.kept_ids
         )
         matched_unseen = skipped and not left_out and token in rules.matched_ids
+        if self._thought and not left_out:
+            # Its own text, as the engine counts it: a closing tag may also release a broken character.
+            self._thought.push("" if skipped else self._tokenizer.token_text(token))
         text = "" if left_out or skipped else self._detokenizer.push(token)
         if last or matched_unseen:
             text += self._detokenizer.flush()
@@ -91,8 +103,11 @@ class Sample:
         """Under a JSON constraint, "stop" promises a whole value."""
         if self._json_text is None:
             return False
+        text = "".join(self._json_text)
+        if thought := self._new_thought_counter():
+            text = "".join(part for kind, part in thought.splitter.feed(text) if kind == "answer")
         try:
-            msgspec.json.decode("".join(self._json_text), type=msgspec.Raw)
+            msgspec.json.decode(text, type=msgspec.Raw)
         except (msgspec.DecodeError, RecursionError):
             return True
         return False

@@ -53,6 +53,7 @@ class JournalEntry:
             first_unscored=len(admitted.prompt) - 1 - self._unscored_count if owes_scores else None,
             bad_sequences=admitted.bad_sequences,
             grammar=admitted.grammar,
+            thought=admitted.thought.rule,
             tiles=admitted.tiles,
         )
 
@@ -89,16 +90,17 @@ class JournalEntry:
     def take_update(self) -> Update:
         scores, self._prompt_scores, self._has_unread = self._prompt_scores, None, False
         samples = [sample.take_update() for sample in self.samples]
+        admitted, finished = self.admitted, self.ended and not self.error
         return Update(
-            samples, self.admitted.prompt, self.cached_token_count, scores, self.ended and not self.error
+            samples, admitted.prompt, self.cached_token_count, scores, finished, admitted.thought.state
         )
 
     def _error_for(self, fault: Fault, index: int) -> RequestError:
         place = f"after {len(self.samples[index].tokens)} output tokens"
         if fault == "nothing_allowed":
             return InvalidRequestError(
-                f"No token was allowed {place}: structured_outputs, allowed_token_ids, bad_words and "
-                "min_tokens exclude each other there. Loosen one of them."
+                f"No token was allowed {place}: structured_outputs, allowed_token_ids, bad_words, "
+                "thinking_token_budget and min_tokens exclude each other there. Loosen one of them."
             )
         if fault == "grammar_too_costly":
             return InvalidRequestError(

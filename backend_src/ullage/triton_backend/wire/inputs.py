@@ -21,6 +21,7 @@ from ullage.triton_backend.wire.protocol import (
 )
 from ullage.triton_backend.wire.tensors import INPUTS
 from ullage_protocol.json_limits import parse_json, shown
+from ullage_protocol.replies.reply_format import COUNT_REASONING_PARAMETER
 from ullage_protocol.sampling import BRIEF_PROMPT_PARAMETER, RequestOptions
 from ullage_protocol.sampling_keys import ALIASES, KNOWN_KEYS, read_sampling_key, read_sampling_keys
 
@@ -99,6 +100,7 @@ def _read(
         use_generation_config=options.use_generation_config,
         given_sampling_keys=frozenset(keys),
         brief_prompt=parameters.get(BRIEF_PROMPT_PARAMETER) is True,
+        counts_reasoning=parameters.get(COUNT_REASONING_PARAMETER) is True,
     )
 
 

@@ -42,6 +42,8 @@ def build_outputs(
         outputs["num_input_tokens"] = [len(update.prompt_token_ids)]
     if "num_output_tokens" in names:
         outputs["num_output_tokens"] = [len(sample.token_ids) for sample in samples]
+        if parsed.counts_reasoning:
+            outputs["num_output_tokens"] += [sample.reasoning_token_count for sample in samples]
     if "token_ids" in names:
         outputs["token_ids"] = [_json(sample.token_ids) for sample in samples]
     if "prompt_logprobs" in names:
@@ -55,6 +57,7 @@ def build_outputs(
             "token_ids": token_ids,
             "tokens": [engine.token_text(token_id) for token_id in token_ids],
             "cached_tokens": update.cached_token_count,
+            **({"thought": update.thought} if update.thought else {}),
         }
         outputs["prompt"] = [_json(prompt)]
     return outputs
@@ -76,6 +79,7 @@ def describe_model(engine: AsyncEngine) -> str:
             "max_model_len": engine.limits.max_model_len,
             "max_logprobs": engine.limits.max_logprobs,
             "chat_template": engine.chat_template,
+            "reply_format": engine.reply_format,
             **msgspec.structs.asdict(engine.health()),
         }
     )

@@ -33,6 +33,7 @@ class GenerateRequest(Struct, frozen=True, kw_only=True, tag=True):
     use_generation_config: bool
     given_sampling_keys: frozenset[str]
     brief_prompt: bool = False  # the output `prompt` is to have only `cached_tokens`
+    counts_reasoning: bool = False
     origin: Origin = Origin()
 
     @property

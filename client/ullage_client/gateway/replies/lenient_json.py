@@ -12,8 +12,17 @@ _SCALAR = re.compile(r"true|false|null|True|False|None|-?(?:0|[1-9][0-9]*)(?:\.[
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
+def rewritten(text: str) -> str | None:
+    """`text` begins with a bracket. None unless it ends with the one that closes it."""
+    rewriter = JsonRewriter()
+    position = rewriter.read(text, 0)
+    while rewriter.depth and position < len(text):
+        position = rewriter.read(text, position)
+    return rewriter.take_output() if position == len(text) and not rewriter.depth else None
+
+
 class JsonRewriter:
-    """Reads one object, from its opening brace. Once `depth` is 0 again, the output is valid JSON.
+    """Reads one object or array, from its bracket. Once `depth` is 0 again, the output is valid JSON.
 
     JSON passes through unchanged. Any other text has a meaning too, because output that has been streamed
     cannot be taken back: control characters, stray backslashes and inner quotes are escaped, Python's
@@ -35,6 +44,10 @@ class JsonRewriter:
     @property
     def depth(self) -> int:
         return len(self._closers)
+
+    @property
+    def is_in_string(self) -> bool:
+        return bool(self._quote and not self._closing_quote)
 
     def take_output(self) -> str:
         output, self._output = "".join(self._output), []

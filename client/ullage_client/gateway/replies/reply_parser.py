@@ -1,0 +1,140 @@
+"""Splits a reply into thought, content and calls, streamed or whole, in time linear in its length."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from ullage_client.gateway.replies.call_parser import CallParser, CallPiece, ContentPiece
+from ullage_protocol.replies.reply_format import ReplyFormat
+from ullage_protocol.replies.thought_formats import THOUGHT_FORMATS, ThoughtState
+from ullage_protocol.replies.thought_splitter import Part, ThoughtSplitter
+from ullage_protocol.schemas import Schema
+
+# "length" is any reply that was cut short, since clients take the other two for whole ones.
+Ending = Literal["stop", "length", "tool_calls"]
+
+
+class Expectations(Struct, frozen=True, kw_only=True):
+    """What a request says about its replies."""
+
+    tools: Mapping[str, Schema] = {}  # the parameters of those that may be called, by name
+    must_call: bool = False
+    may_call_several: bool = True
+    answers_in_json: bool = False  # under a grammar of calls or JSON, which the backend cannot check
+    has_stops: bool = False  # so that "stop" may not be the model's own
+
+
+class ReplyDelta(Struct):
+    """What is newly settled. A thought has no space at either end, and a blank line parts two."""
+
+    thought: str = ""
+    content: list[ContentPiece] = []
+    calls: list[CallPiece] = []
+    ending: Ending | None = None
+
+
+class ReplyParser:
+    """For one sample. A thought that is not split stays in the content, but still holds no call."""
+
+    def __init__(self, form: ReplyFormat, state: ThoughtState, expected: Expectations) -> None:
+        self._form = form
+        self._expected = expected
+        self._calls = CallParser(form.call_format, expected.tools) if expected.tools else None
+        finds_thoughts = form.splits_thoughts or expected.tools
+        self._splitter = (
+            ThoughtSplitter(THOUGHT_FORMATS[form.thoughts], state)
+            if form.thoughts and finds_thoughts
+            else None
+        )
+        self._length = 0  # of the text that has left the splitter
+        self._has_thought = False
+        self._thought_space: list[str] | None = None  # held at the end of a thought; None before its start
+        self._answer: list[str] = []  # if it must be JSON and a stop could cut it
+
+    @property
+    def settled_length(self) -> int:
+        """No later content lies before this offset in the reply's text."""
+        return self._calls.settled_length if self._calls else self._length
+
+    @property
+    def whole_call_count(self) -> int:
+        return self._calls.whole_count if self._calls else 0
+
+    def read(self, text: str, finish_reason: Literal["stop", "length"] | None) -> ReplyDelta:
+        expected = self._expected
+        # A grammar lets the model end only after a whole call.
+        interrupted = finish_reason == "length" or expected.has_stops or expected.must_call
+        parts: list[Part] = self._splitter.feed(text) if self._splitter else [("answer", text)]
+        if finish_reason and self._splitter:
+            parts += self._splitter.end(interrupted=interrupted)
+        delta, thoughts = ReplyDelta(), []
+        for kind, part in parts:
+            if kind == "answer" or (kind == "space" and not self._form.splits_thoughts):
+                self._read_answer(part, delta)
+            else:
+                self._set_aside(part, delta)
+            if kind != "thought":
+                self._thought_space = None
+            elif self._form.splits_thoughts:
+                thoughts.append(self._trimmed(part))
+            self._length += len(part)
+        if self._calls and finish_reason:
+            self._calls.end(interrupted=interrupted)
+        self._take_calls(delta)
+        delta.thought, delta.ending = "".join(thoughts), finish_reason and self._ending(finish_reason)
+        return delta
+
+    def _read_answer(self, text: str, delta: ReplyDelta) -> None:
+        if self._calls:
+            self._calls.feed(text)
+        else:
+            delta.content.append(ContentPiece(self._length, text))
+
+    def _set_aside(self, text: str, delta: ReplyDelta) -> None:
+        if self._calls:
+            self._calls.skip(len(text))
+            self._take_calls(delta)
+        # A special token is in the text only because it was asked for here.
+        if not self._form.splits_thoughts and text not in self._form.special_tokens:
+            delta.content.append(ContentPiece(self._length, text))
+
+    def _take_calls(self, delta: ReplyDelta) -> None:
+        if self._calls:
+            content, calls = self._calls.take()
+            delta.content += content
+            delta.calls += [piece for piece in calls if self._expected.may_call_several or piece.index == 0]
+            if self._expected.answers_in_json and self._expected.has_stops:
+                self._answer += [piece.text for piece in content]
+
+    def _trimmed(self, thought: str) -> str:
+        if self._thought_space is None:
+            if not (thought := thought.lstrip()):
+                return ""
+            self._thought_space = ["\n\n"] * self._has_thought
+            self._has_thought = True
+        if not (words := thought.rstrip()):
+            self._thought_space.append(thought)
+            return ""
+        space, self._thought_space = "".join(self._thought_space), [thought[len(words) :]]
+        return space + words
+
+    def _ending(self, finish_reason: Literal["stop", "length"]) -> Ending:
+        expected, calls = self._expected, self._calls
+        if finish_reason == "length" or calls is None:
+            return finish_reason
+        if calls.cut_short or (expected.must_call and not calls.whole_count):
+            return "length"
+        if calls.whole_count:
+            return "tool_calls"
+        is_cut = expected.answers_in_json and expected.has_stops and not _is_json("".join(self._answer))
+        return "length" if is_cut else "stop"
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,168 @@
+"""Whatever a grammar of calls allows, the parser reads as calls that fit their schemas."""
+
+import re
+from functools import cache
+from random import Random
+from types import SimpleNamespace
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tests.client.test_reply_parser import ARGUMENTS, read
+from tests.support.native_replies import FAMILIES, forcing, functions_of
+from tests.support.tiny import byte_tokenizer
+from ullage.grammars.matchers import Grammars, Matchers
+from ullage.grammars.translation import check_grammar
+from ullage_client.gateway.bodies import Function
+from ullage_client.gateway.errors import FieldError
+from ullage_client.gateway.tools.call_grammar import call_grammar
+from ullage_client.gateway.tools.choice import ToolUse
+from ullage_protocol.replies.reply_format import ReplyFormat
+from ullage_protocol.value_types import StructuredOutput
+
+EOS = 2
+WORD, DIGIT = {"type": "string", "maxLength": 3}, {"type": "integer", "minimum": 1, "maximum": 9}
+
+
+def record(required=None, **properties):
+    required = [*properties] if required is None else required
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+NATURAL = {
+    "note": record(
+        ["count"],
+        code={"$ref": "#/$defs/code"},
+        count=DIGIT,
+        maybe={"type": ["string", "null"]},
+        more=record(a={"type": "array"}),
+        text={"type": "string"},
+    )
+    | {"$defs": {"code": WORD}},
+    "note.all": None,
+}
+TREE = record(["leaf"], leaf={"enum": ["a", "a\nb", "1"]}, next={"$ref": "#/$defs/tree"})
+BOUNDED = {
+    "a": record([], word=WORD | {"minLength": 1}, words={"type": "array", "items": WORD, "maxItems": 2}),
+    "ab": record(either={"anyOf": [WORD, DIGIT]}, day={"type": "string", "format": "date"}),
+    "b": record(none={"anyOf": [{"const": "x"}, {"type": "null"}]}, tree={"$ref": "#/$defs/tree"})
+    | {"$defs": {"tree": TREE}},
+    "c": record(
+        **{"a b": {"type": "string", "pattern": "^[0-9]{2}$"}, "same": {"$ref": "#/properties/a%20b"}}
+    ),
+}
+
+
+@cache
+def vocabulary(name, special):
+    """A token for each byte, and one for each of the format's tags."""
+    pretrained = byte_tokenizer()
+    sample = FAMILIES[name].write([("f", {"a": "b"})]) + "<|channel|><|message|>"
+    tags = sorted(set(re.findall(r"<[^<>=]+>|\[[A-Z_]+\]", sample)))
+    pretrained.add_tokens(tags, special_tokens=special)
+    spelling = SimpleNamespace(tokenizer_json=pretrained.backend_tokenizer.to_str(), eos_token_ids=(EOS,))
+    ids = dict(zip(tags, pretrained.convert_tokens_to_ids(tags), strict=True))
+    return pretrained, Grammars(spelling), ids if special else {}
+
+
+class Model:
+    def __init__(self, name, special):
+        self.name = name
+        self.pretrained, self.grammars, self.special_tokens = vocabulary(name, special)
+
+    def follow(self, functions, or_json=None, **use):
+        form = ReplyFormat(calls=self.name, special_tokens=self.special_tokens)
+        source = call_grammar(form, ToolUse(**{"shown": functions, "callable": functions} | use), or_json)
+        checked = check_grammar(StructuredOutput("grammar", source), lambda: None)
+        assert not checked.problem
+        self.matchers = Matchers(self.grammars, checked.grammar)
+
+    def allowed(self, tokens):
+        bits = self.matchers.advance(0, tokens)
+        assert isinstance(bits, bytes), bits
+        return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")).tolist()
+
+    def can_write(self, text, **encoding):
+        self.matchers.drop(0)
+        ids = [*self.pretrained.encode(text, add_special_tokens=False, **encoding), EOS]
+        return all(token in self.allowed(ids[:index][-1:]) for index, token in enumerate(ids))
+
+    def babble(self, random):
+        self.matchers.drop(0)
+        ids = []
+        while (token := random.choice(self.allowed(ids[-1:]))) != EOS:
+            ids.append(token)
+        return self.pretrained.decode(ids)
+
+
+@pytest.fixture(params=[(name, special) for name in FAMILIES for special in (False, True)], ids=str)
+def model(request):
+    return Model(*request.param)
+
+
+def test_a_forced_call_is_written_as_the_family_writes_it(model):
+    family = FAMILIES[model.name]
+    model.follow(functions_of(NATURAL), is_forced=True)
+    assert model.can_write(family.write([("note", ARGUMENTS)]))
+    assert model.can_write(family.write([("note", {"count": 1}), ("note.all", {})])) == (
+        family.between is not None
+    )
+    for name, arguments in [
+        ("note", {}),
+        ("note", {"count": 0}),
+        ("note", {"code": "0007", "count": 1}),
+        ("f", {}),
+    ]:
+        assert not model.can_write(family.write([(name, arguments)]))
+    assert not model.can_write("") and not model.can_write("No.")
+
+
+def test_every_forced_reply_parses_to_calls_that_fit_their_schemas(model):
+    model.follow(functions_of(BOUNDED), is_forced=True, may_call_several=False)
+    random = Random(0)
+    for _ in range(8):
+        text = model.babble(random)
+        _, content, [(name, arguments)], ending = read([text], calls=model.name, tools=BOUNDED)
+        assert (content, ending) == ("", "tool_calls"), text
+        jsonschema.validate(arguments, BOUNDED[name])
+
+
+def test_a_strict_tool_is_constrained_when_the_model_chooses_to_call(model):
+    write, opening = FAMILIES[model.name].write, "<|channel|>final<|message|>" * (model.name == "openai")
+    model.follow(
+        [Function("note", parameters=NATURAL["note"], strict=True), Function("loose", parameters=TREE)]
+    )
+    prose = "" if model.name in ("openai", "llama3_json") else "So <b>: "
+    assert model.can_write(f"{opening}No <tool [1] {{}}")
+    assert model.can_write(prose + write([("note", ARGUMENTS)]))
+    assert model.can_write(prose + write([("loose", {"any": "thing", "more": [1]})]))
+    for spelt_out in (False, True):
+        for wrong in (("note", {"count": 0}), ("other", {})):
+            assert not model.can_write(prose + write([wrong]), split_special_tokens=spelt_out)
+
+
+def test_beside_a_response_format_a_reply_is_calls_or_that_json(model):
+    write, opening = FAMILIES[model.name].write, "<|channel|>final<|message|>" * (model.name == "openai")
+    model.follow(functions_of(NATURAL), record(n=DIGIT))
+    assert model.can_write(opening + '{"n": 1}') and model.can_write(write([("note", ARGUMENTS)]))
+    assert not model.can_write(opening + "{}") and not model.can_write(write([("note", {})]))
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "gemma4", "olmo3"])
+def test_a_schema_that_cannot_be_enforced_is_refused_by_its_place(name):
+    grammar = forcing(functions_of({"f": record(tags={"type": "array", "uniqueItems": True})}), name)
+    problem = check_grammar(StructuredOutput("grammar", grammar), lambda: None).problem
+    assert problem.startswith("The schema of `tags` in tool `f` does not compile. `uniqueItems`")
+    with pytest.raises(FieldError, match="strict for at most 65536"):
+        forcing(functions_of({"f": record(**{f"p{n}": DIGIT for n in range(5000)})}), name)
+
+
+def test_schemas_that_a_syntax_cannot_spell_get_a_clear_error():
+    with pytest.raises(FieldError, match="only if its top level"):
+        forcing(functions_of({"f": {"anyOf": [record(a=DIGIT), record(b=DIGIT)]}}), "qwen3_xml")
+    with pytest.raises(FieldError, match="cannot write the argument 'a>'"):
+        forcing(functions_of({"f": record(**{"a>": DIGIT})}), "qwen3_xml")
+    chain = {str(n): record(a={"$ref": f"#/$defs/{n + 1}"}) for n in range(2000)}
+    with pytest.raises(FieldError, match="too many references"):
+        forcing(functions_of({"f": record(a={"$ref": "#/$defs/0"}) | {"$defs": chain}}), "gemma4")
