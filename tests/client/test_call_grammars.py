@@ -1,6 +1,7 @@
 """Whatever a grammar of calls allows, the parser reads as calls that fit their schemas."""
 
 import re
+from contextlib import suppress
 from functools import cache
 from random import Random
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import pytest
 
 from tests.client.test_reply_parser import ARGUMENTS, read
 from tests.support.native_replies import FAMILIES, forcing, functions_of
+from tests.support.random_json import random_value
 from tests.support.tiny import byte_tokenizer
 from ullage.grammars.matchers import Grammars, Matchers
 from ullage.grammars.translation import check_grammar
@@ -37,7 +39,7 @@ NATURAL = {
         count=DIGIT,
         maybe={"type": ["string", "null"]},
         more=record(a={"type": "array"}),
-        text={"type": "string"},
+        text={"type": "string", "maxLength": 100_000},
     )
     | {"$defs": {"code": WORD}},
     "note.all": None,
@@ -118,6 +120,7 @@ def test_a_forced_call_is_written_as_the_family_writes_it(model):
     assert not model.can_write("") and not model.can_write("No.")
 
 
+@pytest.mark.slow
 def test_every_forced_reply_parses_to_calls_that_fit_their_schemas(model):
     model.follow(functions_of(BOUNDED), is_forced=True, may_call_several=False)
     random = Random(0)
@@ -163,6 +166,53 @@ def test_schemas_that_a_syntax_cannot_spell_get_a_clear_error():
         forcing(functions_of({"f": {"anyOf": [record(a=DIGIT), record(b=DIGIT)]}}), "qwen3_xml")
     with pytest.raises(FieldError, match="cannot write the argument 'a>'"):
         forcing(functions_of({"f": record(**{"a>": DIGIT})}), "qwen3_xml")
-    chain = {str(n): record(a={"$ref": f"#/$defs/{n + 1}"}) for n in range(2000)}
+    chain = {str(n): record(a={"$ref": f"#/$defs/{n + 1}"}) for n in range(500)}
     with pytest.raises(FieldError, match="too many references"):
         forcing(functions_of({"f": record(a={"$ref": "#/$defs/0"}) | {"$defs": chain}}), "gemma4")
+
+
+def test_one_large_definition_cannot_be_made_to_cost_its_size_for_every_reference():
+    shared = {"$defs": {"a": {"enum": list(map(str, range(3000)))}}}
+    schema = record([], **{f"p{n}": {"$ref": "#/$defs/a"} for n in range(200)}) | shared
+    with pytest.raises(FieldError, match="or more"):
+        forcing(functions_of({"f": schema}), "qwen3_xml")
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "gemma4", "olmo3"])
+def test_a_malformed_schema_raises_nothing_but_a_refusal(name):
+    keywords = [
+        "type",
+        "enum",
+        "const",
+        "anyOf",
+        "$ref",
+        "items",
+        "properties",
+        "required",
+        "maxLength",
+        "maxItems",
+    ]
+    values = [
+        "string",
+        "array",
+        "object",
+        ["string", "null"],
+        "#",
+        "#/properties/a",
+        "#/required",
+        [],
+        [{}],
+        [[]],
+    ]
+    random = Random(0)
+
+    def schema(depth):
+        choices = [random.choice(values), random.choice(values), random_value(random, 1)]
+        choices += [schema(depth - 1), [schema(depth - 1)], {"a": schema(depth - 1)}] if depth else []
+        return {random.choice(keywords): random.choice(choices) for _ in range(random.randrange(3))}
+
+    for _ in range(300):
+        tools = {"f": schema(0) | {"properties": {"a": schema(2)}}}
+        assert read([FAMILIES[name].write([("f", {"a": "1"})])], calls=name, tools=tools)[3] == "tool_calls"
+        with suppress(FieldError):
+            forcing(functions_of(tools), name)

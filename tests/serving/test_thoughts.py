@@ -170,6 +170,7 @@ def test_a_thought_that_is_cut_inside_a_character_counts_no_token_of_its_tag(mod
     assert sample.take_update().reasoning_token_count == 2
 
 
+@pytest.mark.slow
 def test_tags_of_several_tokens_that_merge_with_their_neighbours_are_found(smollm_tokenizer):
     from transformers import AutoTokenizer
 

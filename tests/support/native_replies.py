@@ -100,7 +100,7 @@ FAMILIES = {
     ),
     "gemma4": Family("<|tool_call>call:", lambda n, a: f"<|tool_call>call:{n}{_gemma(a)}<tool_call|>"),
     "olmo3": Family(
-        "<functions>{{ tools }}</functions><function_calls>",
+        "<functions>{{ tools }}</functions><function_calls>{{ tool_calls }}",
         lambda n, a: f"{n}({', '.join(f'{key}={dumps(value)}' for key, value in a.items())})",
         "<function_calls>{}</function_calls>",
         "\n",

@@ -47,7 +47,7 @@ class ThoughtGate:
         if self._is_stuck:
             return self._only(())
         matcher = self._matcher_after_bridge()
-        bits = matcher and matcher.compute_bitmask()
+        bits = matcher.compute_bitmask() if matcher else None
         if matcher and matcher.is_error():  # its mask would offer the end of the sequence
             return self._only(())
         return self._only(self._scripted_ids(), bits)

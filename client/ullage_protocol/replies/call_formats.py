@@ -177,7 +177,7 @@ _SIGNS = (
     ("nemotron_json", ("<TOOLCALL>",)),
     ("internlm", ("<|action_start|>",)),
     ("granite", ("<|tool_call|>", "<|start_of_role|>")),
-    ("olmo3", ("<function_calls>", "<functions>")),
+    ("olmo3", ("<function_calls>", "<functions>", "tool_calls")),
     ("hermes", ("<tool_call>",)),
     ("llama3_json", ("<|start_header_id|>", '"parameters"')),
 )

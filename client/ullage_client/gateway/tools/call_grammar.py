@@ -1,14 +1,16 @@
 """The grammar that forces calls in a model's own format, or constrains those that it chooses to make."""
 
+import msgspec
+
 from ullage_client.gateway.bodies import Function
 from ullage_client.gateway.errors import FieldError
 from ullage_client.gateway.replies.markers import tags_in
 from ullage_client.gateway.tools.argument_grammar import argument_grammar
 from ullage_client.gateway.tools.choice import ToolUse
-from ullage_client.gateway.tools.lark import Lark, quoted, standalone
+from ullage_client.gateway.tools.lark import Lark, quoted, standalone, too_large
 from ullage_protocol.replies.call_formats import CallFormat, JsonCall
 from ullage_protocol.replies.reply_format import ReplyFormat
-from ullage_protocol.schemas import OR_TEXT_GRAMMAR_HEADER, Schema, constraining_part
+from ullage_protocol.schemas import MAX_GRAMMAR_CHARACTERS, OR_TEXT_GRAMMAR_HEADER, Schema, constraining_part
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _BEGINS_WITH_BRACE = r"/(?s:[\s\x1c-\x1f]*\{.*)/"
@@ -77,4 +79,6 @@ def _bare_call(lark: Lark, form: CallFormat, function: Function) -> str:
 
 def _parameters(function: Function) -> Schema:
     schema: Schema = constraining_part(function.parameters or _NO_ARGUMENTS)
+    if (length := len(msgspec.json.encode(schema).decode())) > MAX_GRAMMAR_CHARACTERS:
+        raise too_large(length)
     return schema | {"type": "object"}

@@ -21,6 +21,9 @@ from ullage_protocol.schemas import (
 
 # Free whitespace lets a weak model pad for ever.
 _FIXED_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+# After a tag, llguidance sees at once that the negation of this is empty. With `.*` it tries every length.
+_ANY_BYTES = r"~/[^\s\S]/"
+_MAX_REPEATED_CHARACTERS = 16 * MAX_GRAMMAR_CHARACTERS  # a rule that is shared still took work each time
 
 
 class Lark:
@@ -32,7 +35,7 @@ class Lark:
         self._names: dict[str, str] = {}  # by the rule's body
         self._lines: list[str] = []
         self._length = len(OR_TEXT_GRAMMAR_HEADER)
-        self._name_count = 0
+        self._name_count = self._repeated_length = 0
 
     def grammar(self, start: str, header: str = TOOL_GRAMMAR_HEADER) -> str:
         self.define("start", start)
@@ -46,12 +49,16 @@ class Lark:
         self._lines.append(f"{name}: {body}")
         self._length += len(self._lines[-1]) + 1
         if self._length > MAX_GRAMMAR_CHARACTERS:
-            raise _too_large(self._length)
+            raise too_large(self._length)
 
     def rule(self, body: str, prefix: str = "r") -> str:
         if body not in self._names:
             self._names[body] = self.new_name(prefix)
             self.define(self._names[body], body)
+        else:
+            self._repeated_length += len(body)
+            if self._repeated_length > _MAX_REPEATED_CHARACTERS:
+                raise too_large(self._repeated_length)
         return self._names[body]
 
     def terminal(self, body: str) -> str:
@@ -69,7 +76,8 @@ class Lark:
         return f"{lexeme} {self.markup(markup.removeprefix(plain))}"
 
     def text_without(self, tags: Iterable[str], count: str = "*") -> str:
-        return self.terminal(f"/(?s:.{count})/ & ~(/(?s:.*)/ ({' | '.join(map(quoted, tags))}) /(?s:.*)/)")
+        holds_tag = f"/(?s:.*)/ ({' | '.join(map(quoted, tags))}) {self.terminal(_ANY_BYTES)}"
+        return self.terminal(f"/(?s:.{count})/ & ~({holds_tag})")
 
     def json(self, schema: Schema, title: str) -> str:
         """If the schema is refused, the error calls it by `title`."""
@@ -96,14 +104,14 @@ def standalone(part: Any, root: Schema) -> Schema:
                 names[place] = f"{len(names)}{re.sub('[^A-Za-z]', '', place[-1] if place else '')}"
                 encoded = msgspec.json.encode(target)
                 if (length := length + len(encoded)) > MAX_GRAMMAR_CHARACTERS:
-                    raise _too_large(length)
+                    raise too_large(length)
                 definitions[names[place]] = msgspec.json.decode(encoded)
                 unread.append(definitions[names[place]])
             schema["$ref"] = f"#/$defs/{names[place]}"
     return result | {"$defs": definitions} if definitions else result
 
 
-def _too_large(length: int) -> FieldError:
+def too_large(length: int) -> FieldError:
     return FieldError(
         "tools",
         f"Without their descriptions, the schemas in `tools` come to {length} characters or more, but calls "

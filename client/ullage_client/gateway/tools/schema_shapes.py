@@ -5,9 +5,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from ullage_protocol.schemas import Schema, referenced_place, value_at
+from ullage_protocol.schemas import MAX_GRAMMAR_CHARACTERS, Schema, referenced_place, value_at
 
 _MAX_SCHEMAS_FOLLOWED = 64  # for one value
+_MAX_LISTED = MAX_GRAMMAR_CHARACTERS // len('"a",')  # a reply is read by schemas of any size
 _CONSTRAINING = frozenset(
     """
     $dynamicRef $recursiveRef $ref additionalItems additionalProperties allOf anyOf const contains
@@ -54,7 +55,7 @@ Shape = TypeVar("Shape", StringShape, ObjectShape, ArrayShape)
 
 
 def constraints_of(schema: Any) -> Schema:
-    return {key: schema[key] for key in _CONSTRAINING & schema.keys()} if isinstance(schema, dict) else {}
+    return {key: schema[key] for key in _CONSTRAINING if key in schema} if isinstance(schema, dict) else {}
 
 
 def shaped(schema: Schema, shape: type[Shape]) -> Shape | None:
@@ -105,7 +106,8 @@ def raw_string(schema: Any, root: Schema) -> StringShape | None:
     if constraints_of(schema).keys() == {"anyOf"}:
         branches = [each for each in _listed(schema["anyOf"]) if json_types(each, root) != {"null"}]
         schema = resolved(branches[0], root) if len(branches) == 1 else schema
-    shape = shaped(schema, StringShape)
+    is_listable = len(_listed(constraints_of(schema).get("enum"))) < _MAX_LISTED
+    shape = shaped(schema, StringShape) if is_listable else None
     has_lengths = shape and (shape.min_length or shape.max_length is not None)
     return None if shape and has_lengths and shape.choices is not None else shape
 
@@ -116,4 +118,4 @@ def _target(schema: Schema, root: Schema) -> Any:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return value[:_MAX_LISTED] if isinstance(value, list) else [value]
