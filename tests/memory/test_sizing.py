@@ -167,6 +167,12 @@ def test_recurrent_states_take_a_third_of_the_room_unless_max_num_seqs_is_set():
     assert hybrid().within(100 * GIB, capped=False).limits.max_num_seqs == 1024 // 20
 
 
+def test_recurrent_states_take_more_of_the_room_if_the_context_is_short():
+    budget_bytes = budget_for(3000 + 20 - 1)
+    plan = hybrid(context=16 * 9).within(budget_bytes, capped=True).plan(budget_bytes, capped=True)
+    assert plan.limits.max_num_seqs == plan.full_length_request_count == 3000 // (20 + 20 + 9 + 1)
+
+
 def test_recurrent_states_leave_room_for_a_context_that_is_set():
     budget_bytes, whole = budget_for(3000 + 20 - 1), hybrid(context=16 * 2799, max_model_len=16 * 2799)
     assert whole.within(budget_bytes, capped=True).plan(budget_bytes, capped=True).limits.max_num_seqs == 10

@@ -129,6 +129,8 @@ def test_a_config_that_leaves_keys_out_means_what_transformers_fills_in(tmp_path
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3_5_text", {"linear_num_value_heads": 24}, "linear_num_key_heads .* does not divide"),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_next", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim"),
         ("qwen3_next", {"layer_types": ["linear_attention"]}, "layer_types has 1 entries"),
         ("qwen3_vl_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),

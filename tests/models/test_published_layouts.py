@@ -109,6 +109,22 @@ def test_qwen3_vls_experts_load_either_way_round(tmp_path, transposed):
     assert_matches(tmp_path, model)
 
 
+def test_mistral_3_keeps_a_head_of_its_own_whatever_the_outer_config_says(tmp_path):
+    model = save_composite(tmp_path, "mistral3")
+    model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.lm_head.weight))
+    edit_tensors(
+        tmp_path, lambda tensors: tensors | {"language_model.lm_head.weight": model.lm_head.weight.data}
+    )
+    assert read_config(tmp_path)["tie_word_embeddings"]
+    assert_matches(tmp_path, model)
+
+
+def test_ministral_3s_pretrained_length_may_stand_outside_its_rope(copied_case):
+    folder, _ = copied_case("ministral3")
+    edit_json(folder / "config.json", original_max_position_embeddings=20)
+    assert_matches(folder, AutoModelForCausalLM.from_pretrained(folder))
+
+
 def test_gemma_4_has_global_keys_and_keeps_matrices_that_it_never_uses(copied_case):
     folder, model = copied_case("gemma4")
     edit_json(folder / "config.json", ["per_layer_config"], global_head_dim=32, num_global_key_value_heads=1)

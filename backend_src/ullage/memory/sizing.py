@@ -82,6 +82,9 @@ class Sizing:
         if not self.state_table_bytes:
             return self
         limits, table_bytes = self.limits, room_bytes // (1 + _POOL_BYTES_PER_STATE_BYTE)
+        # With a short context that pool would go unused: count a whole request and a saved state for each.
+        sequence_bytes = 2 * self._state_bytes + self.pool_bytes(limits.blocks_per_sequence)
+        table_bytes = max(table_bytes, room_bytes // sequence_bytes * self._state_bytes)
         if not capped:
             table_bytes = min(table_bytes, _UNLIMITED_HOST_POOL_BYTES // _POOL_BYTES_PER_STATE_BYTE)
         if self.settings.max_model_len:

@@ -27,6 +27,12 @@ class RecurrentState(Struct, frozen=True):
 LayerState = KvState | RecurrentState
 
 
+class SharedState(Struct, frozen=True):
+    """A layer keeps nothing, and reads the state of this earlier one."""
+
+    layer_index: int
+
+
 class FullGroup(Struct, frozen=True, tag="full"):
     """Layers that read every earlier position. Each kind of group has these methods, over block indices."""
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ullage.messages.state import LayerState
+from ullage.messages.state import LayerState, SharedState
 from ullage.models.layers.context import BuildContext
 from ullage.models.layers.layer import Sublayer, build_layer
 from ullage.models.layers.per_layer_inputs import PerLayerInputs
@@ -50,8 +50,8 @@ class Decoder:
         for sublayer in self._sublayers:
             if sublayer.mixer is None:
                 continue
-            if isinstance(state := sublayer.mixer.state, int):
-                self._cache_index[sublayer.layer_index] = self._cache_index[state]
+            if isinstance(state := sublayer.mixer.state, SharedState):
+                self._cache_index[sublayer.layer_index] = self._cache_index[state.layer_index]
             else:
                 self._cache_index[sublayer.layer_index] = len(self.states)
                 self.states.append(state)

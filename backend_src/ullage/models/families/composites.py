@@ -16,9 +16,7 @@ class Composite(Struct, frozen=True, kw_only=True):
     config_key: str = "text_config"
     text_type: str | None = None  # the decoder's `model_type`, if it can have only one
     may_be_flat: bool = False  # the decoder's keys may stand at the top of config.json
-    tied_by: Literal["outer", "inner", "either"] = (
-        "outer"  # whose tie_word_embeddings counts, if both have one
-    )
+    tied_by: Literal["outer", "inner", "either"] = "outer"  # whose tie_word_embeddings counts
 
     def place(self, names: TensorNames) -> TensorNames:
         return replace(names, roots=self.roots, heads=self.heads, unused=names.unused + self.others)
@@ -51,7 +49,11 @@ COMPOSITES: Mapping[str, Composite] = {
         tied_by="inner",
     ),
     "kimi_k25": replace(_LLAVA, others=("*vision_tower.*", "*mm_projector.*")),
-    "mistral3": _LLAVA,
+    # transformers writes an outer tie even beside a head of its own, so the files decide: with no head, the
+    # embedding is read in its place.
+    "mistral3": replace(
+        _LLAVA, heads=(*_LLAVA.heads, *(f"{root}embed_tokens" for root in _LLAVA.roots)), tied_by="inner"
+    ),
     "qwen2_vl": replace(_QWEN2, text_type="qwen2_vl_text"),
     "qwen2_5_vl": replace(_QWEN2, text_type="qwen2_5_vl_text"),
     "qwen3_vl": replace(_QWEN, text_type="qwen3_vl_text"),

@@ -71,11 +71,9 @@ class Gemma4(Llama, frozen=True, kw_only=True):
     num_attention_heads: Count = 8
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = 256
-    global_head_dim: Count | None = 512
+    global_head_dim: Count | None = 512  # transformers saves this and the next as per_layer_config
     num_global_key_value_heads: Count | None = None
-    per_layer_config: dict[Annotated[str, Meta(pattern=r"^\d{1,4}$")], _Heads] | None = (
-        None  # replaces those two
-    )
+    per_layer_config: dict[Annotated[str, Meta(pattern=r"^\d{1,4}$")], _Heads] | None = None
     hidden_activation: ActivationName = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
     eos_token_id: TokenIds = 1
@@ -83,9 +81,7 @@ class Gemma4(Llama, frozen=True, kw_only=True):
     sliding_window: Count = 512
     layer_types: tuple[LayerType, ...] | None = None
     final_logit_softcapping: Positive | None = None
-    use_bidirectional_attention: Literal["vision"] | None = (
-        None  # among an image's tokens, which it never sees
-    )
+    use_bidirectional_attention: Literal["vision"] | None = None  # only among the tokens of an image
     attention_k_eq_v: bool = False
     num_kv_shared_layers: Natural = 0
     use_double_wide_mlp: bool = False

@@ -39,7 +39,8 @@ class Ministral3(Mistral, frozen=True, kw_only=True):
 
     def attention(self, index: int, rope: Rope) -> AttentionSpec:
         scaling = msgspec.convert(super().rope_values() or _YARN, _QueryScaling)
-        length = scaling.original_max_position_embeddings or self.max_position_embeddings
+        pretrained = self.original_max_position_embeddings or scaling.original_max_position_embeddings
+        length = pretrained or self.max_position_embeddings
         scale = QueryScale(kind="steps", length=length, gain=scaling.llama_4_scaling_beta)
         return replace(super().attention(index, rope), query_scale=scale if scale.gain else None)
 

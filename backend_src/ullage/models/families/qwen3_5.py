@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from msgspec.structs import replace
 
 from ullage.config.checkpoint import DecoderSpec
-from ullage.config.layers import DeltaNetSpec, FeedForwardSpec, MixerSpec, Rope
+from ullage.config.layers import DeltaNetSpec, ExpertsSpec, FeedForwardSpec, MixerSpec, Rope
 from ullage.models.families.base import (
     Count,
     ExpertCount,
@@ -53,9 +53,8 @@ class Qwen35(Llama, frozen=True, kw_only=True):
     def spec(self, max_model_len: int | None) -> DecoderSpec:
         self.require(attn_output_gate=True)
         spec = super().spec(max_model_len)
-        names = replace(
-            spec.names, unused=(*spec.names.unused, "mtp.*", "*.mtp.*")
-        )  # they predict further tokens
+        # The mtp layers predict further tokens, and change no answer.
+        names = replace(spec.names, unused=(*spec.names.unused, "mtp.*", "*.mtp.*"))
         return replace(spec, norm="rms_plus_one", names=names)
 
     def mixer(self, index: int, rope: Rope) -> MixerSpec:
@@ -109,8 +108,13 @@ class Qwen35Moe(Qwen35, frozen=True, kw_only=True):
     mlp_only_layers: tuple[int, ...] | None = None
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
-        if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
-            return self.mlp()
+        # transformers reads these keys only for Qwen3-Next, and other engines for both.
+        self.require(norm_topk_prob=True, decoder_sparse_step=1)
+        if self.mlp_only_layers:
+            self.require(mlp_only_layers=())
+        return self.experts_and_shared()
+
+    def experts_and_shared(self) -> ExpertsSpec:
         return replace(
             self.experts(self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size),
             renormalize=self.norm_topk_prob,
@@ -128,3 +132,8 @@ class Qwen3Next(Qwen35Moe, frozen=True, kw_only=True):
     num_hidden_layers: LayerCount = 48
     num_experts: ExpertCount = 512
     num_experts_per_tok: ExpertsPerToken = 10
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
+            return self.mlp()
+        return self.experts_and_shared()

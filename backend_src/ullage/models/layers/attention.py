@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ullage.config.layers import AttentionSpec
-from ullage.messages.state import KvState
+from ullage.messages.state import KvState, SharedState
 from ullage.models.layers.context import BuildContext
 from ullage.models.layers.rope import fill_query_scales
 from ullage.models.layers.shards import Rows, Shard, stored_rows, unsharded
@@ -19,7 +19,11 @@ class AttentionLayer:
         self._kernels = context.kernels
         queries = context.shard(spec.head_count, spec.head_size)
         keys = context.shard(spec.kv_head_count, spec.head_size)
-        self.state = KvState(width=keys.size, window=spec.window) if spec.kv_layer is None else spec.kv_layer
+        self.state = (
+            KvState(width=keys.size, window=spec.window)
+            if spec.kv_layer is None
+            else SharedState(spec.kv_layer)
+        )
 
         group_count = spec.kv_head_count if spec.fused_by_kv_head else 1
         rows: list[Rows] = stored_rows(spec.qkv_names, [queries, keys, keys], group_count)

@@ -15,6 +15,8 @@ from ullage_kernels.operands import Experts, Matrix, Router
 
 
 class ExpertsLayer:
+    writes_term = True
+
     def __init__(self, spec: ExpertsSpec, context: BuildContext) -> None:
         self._kernels = context.kernels
         hidden, units = context.spec.hidden_size, context.shard(spec.size)

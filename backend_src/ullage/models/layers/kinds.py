@@ -19,7 +19,7 @@ from ullage.config.layers import (
     MlpAndExpertsSpec,
     MlpSpec,
 )
-from ullage.messages.state import LayerState
+from ullage.messages.state import LayerState, SharedState
 from ullage.models.layers.attention import AttentionLayer
 from ullage.models.layers.context import BuildContext
 from ullage.models.layers.delta_net import DeltaNetLayer
@@ -28,20 +28,21 @@ from ullage.models.layers.latent_attention import LatentAttentionLayer
 from ullage.models.layers.mamba import MambaLayer
 from ullage.models.layers.mlp import MlpLayer
 from ullage.models.layers.mlp_and_experts import MlpAndExpertsLayer
-from ullage.models.layers.per_layer_inputs import PerLayerInputGate
 from ullage_kernels.operands import Batch
 
 
 class Mixer(Protocol):
     @property
-    def state(self) -> LayerState | int:
-        """What it keeps about a sequence, or the index of the earlier layer whose state it reads."""
+    def state(self) -> LayerState | SharedState:
+        """What it keeps about a sequence."""
 
     def forward(self, x: Tensor, batch: Batch, cache: Any, out: Tensor) -> None:
         """`cache` is a `PagedCache` for a `KvState`, and a row for each slot for a `RecurrentState`."""
 
 
 class FeedForward(Protocol):
+    writes_term: bool  # False if every rank writes the whole update, which is then not summed
+
     def forward(self, x: Tensor, out: Tensor) -> None: ...
 
 
@@ -56,5 +57,3 @@ FEED_FORWARDS: Mapping[type, Callable[[Any, BuildContext], FeedForward]] = {
     ExpertsSpec: ExpertsLayer,
     MlpAndExpertsSpec: MlpAndExpertsLayer,
 }
-WHOLE_UPDATES = (MlpAndExpertsLayer, PerLayerInputGate)
-"""The parts that write the whole update on every rank, and not a term of it."""

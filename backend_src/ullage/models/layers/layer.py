@@ -7,7 +7,7 @@ from torch import Tensor
 from ullage.config.layers import LayerSpec
 from ullage.models.checkpoints.weight_slices import vector_slice
 from ullage.models.layers.context import BuildContext
-from ullage.models.layers.kinds import FEED_FORWARDS, MIXERS, WHOLE_UPDATES, FeedForward, Mixer
+from ullage.models.layers.kinds import FEED_FORWARDS, MIXERS, FeedForward, Mixer
 from ullage.models.layers.per_layer_inputs import PerLayerInputGate, PerLayerInputs
 from ullage_kernels.operands import Norm
 
@@ -24,7 +24,7 @@ class Sublayer:
 
     @property
     def needs_sum(self) -> bool:
-        return not isinstance(self.feed_forward, WHOLE_UPDATES)
+        return self.feed_forward is None or self.feed_forward.writes_term
 
 
 def build_layer(

@@ -8,6 +8,8 @@ from ullage.models.layers.shards import stored_rows
 
 
 class MlpLayer:
+    writes_term = True
+
     def __init__(self, spec: MlpSpec, context: BuildContext) -> None:
         self._kernels, self._activation = context.kernels, spec.activation
         units = context.shard(spec.size)

@@ -10,6 +10,8 @@ from ullage_kernels.operands import Norm
 
 
 class MlpAndExpertsLayer:
+    writes_term = False
+
     def __init__(self, spec: MlpAndExpertsSpec, context: BuildContext) -> None:
         self._kernels, self._ranks, hidden = context.kernels, context.ranks, context.hidden
         self._mlp, self._experts = MlpLayer(spec.mlp, context), ExpertsLayer(spec.experts, context)

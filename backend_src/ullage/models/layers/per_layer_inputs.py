@@ -56,6 +56,8 @@ class PerLayerInputs:
 class PerLayerInputGate:
     """A feed-forward so small that every rank runs all of it."""
 
+    writes_term = False
+
     def __init__(self, inputs: PerLayerInputs, index: int, context: BuildContext) -> None:
         self._kernels, self._inputs, self._index = context.kernels, inputs, index
         size = inputs.spec.size
