@@ -66,9 +66,8 @@ def _convolve(
     sums = tl.load(sources, is_token & is_column, 0.0).to(tl.float32)
     sums *= tl.load(taps + HISTORY * WIDTH + columns, is_column, 0.0)
     in_chunk = is_token
-    earlier_count = tl.full(
-        (TILE_TOKENS, 1), 0, tl.int32
-    )  # of the chunk's tokens, as far as `lag` has reached
+    # Of the chunk's tokens, as far as `lag` has reached.
+    earlier_count = tl.full((TILE_TOKENS, 1), 0, tl.int32)
     for lag in tl.static_range(1, HISTORY + 1):
         in_chunk &= tl.load(slots + tokens - lag, in_chunk & (tokens >= lag), -1) == slot
         earlier_count += in_chunk.to(tl.int32)
