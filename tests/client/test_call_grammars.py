@@ -145,6 +145,14 @@ def test_a_strict_tool_is_constrained_when_the_model_chooses_to_call(model):
             assert not model.can_write(prose + write([wrong]), split_special_tokens=spelt_out)
 
 
+@pytest.mark.parametrize("special", [False, True])
+def test_granite_may_begin_a_strict_call_with_either_of_its_tags(special):
+    model = Model("granite", special)
+    model.follow(functions_of({"f": record(n=DIGIT)}, strict=True))
+    assert model.can_write('<tool_call>[{"name": "f", "arguments": {"n": 1}}]')
+    assert not model.can_write('<tool_call>[{"name": "f", "arguments": {"n": 0}}]')
+
+
 def test_beside_a_response_format_a_reply_is_calls_or_that_json(model):
     write, opening = FAMILIES[model.name].write, "<|channel|>final<|message|>" * (model.name == "openai")
     model.follow(functions_of(NATURAL), record(n=DIGIT))

@@ -92,7 +92,12 @@ def test_a_new_family_splits_its_thought_and_calls_in_its_own_format_with_nothin
 @pytest.mark.large
 @pytest.mark.timeout(1800)
 def test_smollm3_thinks_calls_a_tool_reads_the_result_and_answers():
-    settings = {"quantization": "int8", "max_model_len": 1024, "max_num_seqs": 1, "reasoning_parser": "auto"}
+    settings = {
+        "quantization": "int8",
+        "max_model_len": 1024,
+        "max_num_seqs": 1,
+        "max_num_batched_tokens": 32,
+    }
     messages = [
         {"role": "system", "content": "Think first, then use your tools."},
         {"role": "user", "content": "How warm is it in Oslo now?"},
@@ -100,7 +105,7 @@ def test_smollm3_thinks_calls_a_tool_reads_the_result_and_answers():
     request = {"model": "llm", "messages": messages, "tools": [WEATHER], "temperature": 0, "max_tokens": 200}
     request["extra_body"] = {"thinking_token_budget": 96}
     with (
-        Server("HuggingFaceTB/SmolLM3-3B", **settings) as server,
+        Server("HuggingFaceTB/SmolLM3-3B", reasoning_parser="auto", **settings) as server,
         openai.OpenAI(**connection(server), timeout=900) as api,
     ):
         thought, choice, usage = streamed(api, **request)

@@ -187,6 +187,14 @@ def test_sentencepiece_is_given_no_space_before_a_forced_tag():
     assert "".join(map(model.tokenizer.token_text, closing)) == "</think>"
 
 
+def test_a_strict_tool_does_not_give_a_sentencepiece_reply_a_leading_space():
+    model = Model(sentencepiece_tokenizer().pretrained, None)
+    grammar = call_grammar(ReplyFormat(), ToolUse(callable=functions_of({"f": None}, strict=True)))
+    sample = Sample(model.admit(chat(), StructuredOutput("grammar", grammar)), model.tokenizer)
+    sample.extend(list(map(score, model.ids("ok ok"))), None)
+    assert sample.take_update().text == "ok ok"
+
+
 def test_gpt_oss_answers_on_its_final_channel_and_calls_on_its_commentary():
     model = Model(with_tokens(HARMONY_TOKENS, special=True), "harmony")
     final, call = "<|channel|>final<|message|>", FAMILIES["openai"].write([("f", {})])

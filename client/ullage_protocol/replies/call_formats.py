@@ -48,7 +48,9 @@ class CallFormat(Struct, frozen=True, kw_only=True):
     closing: str = ""
     is_single: bool = False  # the model is trained on one call in a turn
     answer_opening: str = ""  # what a reply that is no call must begin with
-    variants: tuple["CallFormat", ...] = ()  # other spellings, which are read but never forced
+    variants: tuple[
+        "CallFormat", ...
+    ] = ()  # other spellings, which the model may choose but is never forced to
 
     @property
     def texts(self) -> Iterator[str]:

@@ -19,29 +19,39 @@ _BEGINS_WITH_BRACE = r"/(?s:[\s\x1c-\x1f]*\{.*)/"
 def call_grammar(reply_format: ReplyFormat, use: ToolUse, or_json: Schema | None = None) -> str:
     """Lark for llguidance. Unless calls are forced, a reply may be text, or JSON under `or_json` if given."""
     form, lark = reply_format.call_format, Lark(reply_format.special_tokens)
-    lead = form.opening + form.head.partition("NAME")[0]
+    lead = _lead(form)
     if use.is_forced:
         return lark.grammar(f"{lark.markup(lead)} {_calls(lark, form, use, checks_all=True)}")
-    answer_opening = lark.markup(form.answer_opening)
     if or_json is not None:
         reply = lark.json(constraining_part(or_json), "`response_format`")
         if not lead:
             return lark.grammar(" | ".join([*(_bare_call(lark, form, each) for each in use.callable), reply]))
         calls = _calls(lark, form, use, checks_all=True)
-        return lark.grammar(f"{lark.markup(lead)} {calls} | {answer_opening} {reply}")
-    calls = _calls(lark, form, use, checks_all=False)
-    # Text holds nothing that the parser would take for a call.
-    triggers = dict.fromkeys(_trigger(each) for each in (form, *form.variants) if each.opening or each.head)
+        return lark.grammar(f"{lark.markup(lead)} {calls} | {lark.markup(form.answer_opening)} {reply}")
+    return lark.grammar(_text_or_calls(lark, form, use), OR_TEXT_GRAMMAR_HEADER)
+
+
+def _text_or_calls(lark: Lark, form: CallFormat, use: ToolUse) -> str:
+    """The text holds nothing that the parser would take for a call."""
+    triggers = dict.fromkeys(_trigger(each) for each in (form, *form.variants) if _lead(each))
     text = lark.text_without(triggers)
-    if not lead:
+    if not _lead(form):
         text = lark.terminal(f"{text} & ~{_BEGINS_WITH_BRACE}")
-    before_calls = lark.text_before(text, lead) if lead and not answer_opening else lark.markup(lead)
-    return lark.grammar(f"{before_calls} {calls} | {answer_opening} {text}?", OR_TEXT_GRAMMAR_HEADER)
+    alternatives = [f"{lark.markup(form.answer_opening)} {text}?"]
+    # A model that has begun another of its tags must be able to go on with it.
+    for spelling in (form, *(each for each in form.variants if isinstance(each.arguments, JsonCall))):
+        lead = _lead(spelling)
+        start = lark.text_before(text, lead) if lead and not form.answer_opening else lark.markup(lead)
+        alternatives.append(f"{start} {_calls(lark, spelling, use, checks_all=False)}")
+    return " | ".join(alternatives)
+
+
+def _lead(form: CallFormat) -> str:
+    return form.opening + form.head.partition("NAME")[0]
 
 
 def _trigger(form: CallFormat) -> str:
-    lead = form.opening + form.head.partition("NAME")[0]
-    return first if len(first := tags_in(lead)[0]) > 1 else lead
+    return first if len(first := tags_in(_lead(form))[0]) > 1 else _lead(form)
 
 
 def _calls(lark: Lark, form: CallFormat, use: ToolUse, *, checks_all: bool) -> str:
