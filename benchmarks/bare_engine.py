@@ -25,6 +25,11 @@ class Timeline:
     sent_at: float
     tokens: list[int] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
+    cached_token_count: int = 0
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.times[0] - self.sent_at
 
     @property
     def decode_tokens_per_second(self) -> float:
@@ -82,5 +87,6 @@ class BareEngine:
             timeline = self._timelines[delta.sequence_id]
             timeline.tokens += [score.token_id for score in delta.tokens]
             timeline.times += [now] * len(delta.tokens)
+            timeline.cached_token_count = delta.cached_token_count
             if delta.ending:
                 del self._timelines[delta.sequence_id]

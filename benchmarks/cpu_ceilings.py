@@ -1,5 +1,6 @@
-"""The processor's memory bandwidth and multiply-add rate."""
+"""The processor's memory bandwidth and multiply-add rate, and a model's shares of them."""
 
+import statistics
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import NamedTuple
@@ -14,6 +15,19 @@ def measure_ceilings(thread_count: int) -> Ceilings:
     """In a process of its own, so that its threads and buffers are gone before anything else is timed."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_measure, thread_count).result()
+
+
+def report_share(
+    title: str, rates: list[float], per_token: float, ceiling: float, unit: str, target: float
+) -> bool:
+    """`rates` are tokens a second by round. Returns whether their median meets the target."""
+    rate, share = statistics.median(rates), per_token / ceiling
+    print(
+        f"{title}: {rate:.1f} tokens/s, {rate * per_token / 1e9:.1f} of {ceiling / 1e9:.1f} {unit}, "
+        f"{rate * share:.1%} ({min(rates) * share:.1%} to {max(rates) * share:.1%} in {len(rates)} rounds; "
+        f"target {target:.0%})"
+    )
+    return rate * share >= target
 
 
 def _measure(thread_count: int) -> Ceilings:

@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import statistics
 import sys
 from pathlib import Path
 
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.bare_engine import BareEngine
-from benchmarks.cpu_ceilings import Ceilings, measure_ceilings
+from benchmarks.cpu_ceilings import Ceilings, measure_ceilings, report_share
 from benchmarks.operation_counts import active_weight_bytes, prefill_flops
 from benchmarks.workloads import WORKLOADS
 from ullage.config.settings import Settings
@@ -27,19 +26,6 @@ def _parse_flags() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="default: %(default)s")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: every core")
     return parser.parse_args()
-
-
-def _report(
-    title: str, rates: list[float], per_token: float, ceiling: float, unit: str, target: float
-) -> bool:
-    """`rates` are tokens a second by round. Returns whether their median meets the target."""
-    rate, share = statistics.median(rates), per_token / ceiling
-    print(
-        f"{title}: {rate:.1f} tokens/s, {rate * per_token / 1e9:.1f} of {ceiling / 1e9:.1f} {unit}, "
-        f"{rate * share:.1%} ({min(rates) * share:.1%} to {max(rates) * share:.1%} in {len(rates)} rounds; "
-        f"target {target:.0%})"
-    )
-    return rate * share >= target
 
 
 def main() -> None:
@@ -68,14 +54,16 @@ def main() -> None:
         (stream,) = engine.run([prompt[: _STREAM.input_tokens]], _STREAM.output_tokens)
         decode_rates.append(stream.decode_tokens_per_second)
         (prefill,) = engine.run([prompt], 1)
-        prefill_rates.append(len(prompt) / (prefill.times[0] - prefill.sent_at))
+        prefill_rates.append(len(prompt) / prefill.first_token_seconds)
     ceilings = Ceilings(*map(max, before, measure_ceilings(flags.threads)))
 
     token_bytes, token_flops = active_weight_bytes(config), prefill_flops(config, len(prompt)) / len(prompt)
     print(f"{flags.model}, {flags.threads} threads")
     met = [
-        _report("One stream", decode_rates, token_bytes, ceilings.bytes_per_second, "GB/s", _DECODE_TARGET),
-        _report(
+        report_share(
+            "One stream", decode_rates, token_bytes, ceilings.bytes_per_second, "GB/s", _DECODE_TARGET
+        ),
+        report_share(
             "A long prompt", prefill_rates, token_flops, ceilings.flops_per_second, "GFLOP/s", _PREFILL_TARGET
         ),
     ]

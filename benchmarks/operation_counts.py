@@ -1,4 +1,4 @@
-"""The bytes and the operations that a model needs, from a config with Llama's keys or Mixtral's."""
+"""The bytes and operations that a model needs, from a config with Llama's, Mixtral's or Qwen3.5's keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,31 +13,47 @@ def active_weight_bytes(config: Mapping[str, Any]) -> int:
 
 def decode_bytes(config: Mapping[str, Any], context: int) -> int:
     """What a step must read: the active weights, and the sequence's keys and values."""
-    kv = 2 * config["num_hidden_layers"] * _width(config, "num_key_value_heads") * context
+    kv = 2 * _attention_layer_count(config) * _width(config, "num_key_value_heads") * context
     return active_weight_bytes(config) + _ELEMENT_BYTES * kv
 
 
 def prefill_flops(config: Mapping[str, Any], token_count: int) -> int:
     """The layers' products, and the two of causal attention over half of the square.
 
-    After the last layer's attention only one token goes on.
+    After the last layer's attention only one token goes on. A recurrence's own arithmetic is not counted.
     """
-    attention = 2 * config["num_hidden_layers"] * _width(config, "num_attention_heads") * token_count**2
+    attention = 2 * _attention_layer_count(config) * _width(config, "num_attention_heads") * token_count**2
     skipped = _parameters_after_attention(config) * (token_count - 1)
     return 2 * (_layer_parameters(config) * token_count - skipped) + attention
 
 
 def _layer_parameters(config: Mapping[str, Any]) -> int:
     qkv_rows = _width(config, "num_attention_heads") + 2 * _width(config, "num_key_value_heads")
-    return config["num_hidden_layers"] * (
-        qkv_rows * config["hidden_size"] + _parameters_after_attention(config)
-    )
+    attention_count, other_rows = _attention_layer_count(config), 0
+    if recurrent_count := config["num_hidden_layers"] - attention_count:
+        qkv_rows += _width(config, "num_attention_heads")  # the gate of its output
+        other_rows = recurrent_count * (_delta_net_rows(config) + _mlp_rows(config))
+    rows = attention_count * qkv_rows + other_rows
+    return rows * config["hidden_size"] + attention_count * _parameters_after_attention(config)
+
+
+def _attention_layer_count(config: Mapping[str, Any]) -> int:
+    return config["num_hidden_layers"] - (config.get("layer_types") or []).count("linear_attention")
+
+
+def _delta_net_rows(config: Mapping[str, Any]) -> int:
+    """Queries and keys; values, their gate and the output; and two logits a head."""
+    key_width = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    return 2 * key_width + config["linear_num_value_heads"] * (3 * config["linear_value_head_dim"] + 2)
 
 
 def _parameters_after_attention(config: Mapping[str, Any]) -> int:
+    return (_width(config, "num_attention_heads") + _mlp_rows(config)) * config["hidden_size"]
+
+
+def _mlp_rows(config: Mapping[str, Any]) -> int:
     router_rows = config.get("num_local_experts", 0)
-    mlp_rows = 3 * config["intermediate_size"] * config.get("num_experts_per_tok", 1)
-    return (_width(config, "num_attention_heads") + router_rows + mlp_rows) * config["hidden_size"]
+    return router_rows + 3 * config["intermediate_size"] * config.get("num_experts_per_tok", 1)
 
 
 def _width(config: Mapping[str, Any], heads_key: str) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ullage_kernels.cpu.functions import LOG2_E
 from ullage_kernels.cpu.kv_cache import SPAN, PagedBatch
 from ullage_kernels.cpu.language.compiling import inlined, routine
-from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs, Stored, stack_floats
+from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs, stack_floats
 from ullage_kernels.cpu.language.threads import in_parallel
 from ullage_kernels.cpu.language.transfers import load, store
 from ullage_kernels.cpu.segments import (
@@ -49,7 +49,6 @@ class AttentionJob(NamedTuple):
     bands: Ints  # scratch [tokens, 3]: first token, token count, end of the chunk's positions
     workspace: Floats  # scratch [threads, 2, band rows, ROW]: queries, then merged summaries
     summaries: Floats  # scratch [segments, SPLIT_TOKENS * heads, HEADER + value size]
-    staged: Stored  # scratch [threads, SEGMENT * value size], present for latents
     pool: Longs
 
 
@@ -88,7 +87,7 @@ def _band(job: AttentionJob, index: int, band_count: int, thread: int) -> Band:
         job.causal,
         entry[2],
         job.soft_cap * LOG2_E,
-        job.staged + (thread * SEGMENT * pages.value_size if job.staged else 0),
+        pages.value_offset + thread * SEGMENT * pages.value_size if job.query_tails else 0,
     )
 
 

@@ -30,7 +30,7 @@ class PagedBatch(NamedTuple):
     block_table: Ints
     table_width: int
     keys: Stored
-    value_offset: int  # elements from a span of keys to the same span of values
+    value_offset: int  # elements from a span of keys to the same span of values, or to the staged latents
     block_stride: int
     block_shift: int  # log2 of the block size
     head_count: int
@@ -61,11 +61,11 @@ class RotaryJob(NamedTuple):
 
 
 @inlined
-def key_span(pages: PagedBatch, slot: int, kv_head: int, position: int) -> Stored:
-    """The span that holds a position's key."""
+def key_offset(pages: PagedBatch, slot: int, kv_head: int, position: int) -> int:
+    """Elements from `pages.keys` to the span that holds a position's key."""
     block = pages.block_table[slot * pages.table_width + (position >> pages.block_shift)]
     within = (kv_head << pages.block_shift) + (position & ((1 << pages.block_shift) - SPAN))
-    return pages.keys + (block * pages.block_stride + within * pages.head_size)
+    return block * pages.block_stride + within * pages.head_size
 
 
 def rotate_and_cache(job: RotaryJob) -> None:
@@ -90,26 +90,23 @@ def _cache_tokens(job: RotaryJob, task: int, thread: int) -> None:
                     job.rotary + job.rotary_positions[3 * token + job.rotary_axes[pair]] * job.rotary_size
                 )
                 angles[pair], angles[half + pair] = source[pair], source[half + pair]
-        for kv_head in range(job.written_count):  # before the keys change, as they may be the values
-            value = row + (pages.head_count + job.first_value + kv_head) * size
-            if job.value_weight:
-                normalize_row(value, size, job.value_weight, job.no_bias, job.value_epsilon, normed_value)
-                value = normed_value
-            span = key_span(pages, slot, kv_head, position) + pages.value_offset
-            for at in range(0, size, SPAN):
-                store(span + (at + position % SPAN) * SPAN, load(value + at, SPAN))
         for head in range(pages.head_count + job.written_count):
-            x, is_query = row + head * size, head < pages.head_count
-            weight = job.query_weight if is_query else job.key_weight
-            if weight:
-                normalize_row(
-                    x, size, weight, job.no_bias, job.query_epsilon if is_query else job.key_epsilon, x
-                )
-            rotate(x, angles, half)
-            if not is_query:
-                span = key_span(pages, slot, head - pages.head_count, position)
+            x, kv_head = row + head * size, head - pages.head_count
+            span, lane = pages.keys + key_offset(pages, slot, max(kv_head, 0), position), position % SPAN
+            weight, epsilon = job.query_weight, job.query_epsilon
+            if kv_head >= 0:  # the value goes first, since it may be the key as it comes
+                value, weight, epsilon = x + job.first_value * size, job.key_weight, job.key_epsilon
+                if job.value_weight:
+                    normalize_row(value, size, job.value_weight, job.no_bias, job.value_epsilon, normed_value)
+                    value = normed_value
                 for at in range(0, size, SPAN):
-                    scatter(span + (at * SPAN + position % SPAN), SPAN, load(x + at, SPAN))
+                    store(span + (pages.value_offset + (at + lane) * SPAN), load(value + at, SPAN))
+            if weight:
+                normalize_row(x, size, weight, job.no_bias, epsilon, x)
+            rotate(x, angles, half)
+            if kv_head >= 0:
+                for at in range(0, size, SPAN):
+                    scatter(span + (at * SPAN + lane), SPAN, load(x + at, SPAN))
             elif job.query_scales:
                 for at in range(0, size, SPAN):
                     store(x + at, load(x + at, SPAN) * job.query_scales[position])

@@ -6,7 +6,7 @@ Between these two kernels a head's tokens lie together, `[heads, tokens, size]`,
 
 from typing import NamedTuple
 
-from ullage_kernels.cpu.kv_cache import SPAN, PagedBatch, key_span, rotate
+from ullage_kernels.cpu.kv_cache import SPAN, PagedBatch, key_offset, rotate
 from ullage_kernels.cpu.language.compiling import routine
 from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs
 from ullage_kernels.cpu.language.threads import in_parallel
@@ -58,7 +58,7 @@ def _split_tokens(job: LatentJob, task: int, thread: int) -> None:
         latent, position = job.latents + token * pages.head_size, pages.positions[token]
         normalize_row(latent, pages.value_size, job.norm_weight, job.no_bias, job.norm_epsilon, latent)
         rotate(latent + pages.value_size, angles, rotary_size // 2)
-        span = key_span(pages, pages.slots[token], 0, position)
+        span = pages.keys + key_offset(pages, pages.slots[token], 0, position)
         for at in range(0, pages.head_size, SPAN):
             scatter(span + (at * SPAN + position % SPAN), SPAN, load(latent + at, SPAN))
 

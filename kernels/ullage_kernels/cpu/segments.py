@@ -15,9 +15,9 @@ import math
 from typing import NamedTuple
 
 from ullage_kernels.cpu.functions import exp2, soft_capped
-from ullage_kernels.cpu.kv_cache import MAX_HEAD_SIZE, SPAN, PagedBatch, key_span
+from ullage_kernels.cpu.kv_cache import MAX_HEAD_SIZE, SPAN, PagedBatch, key_offset
 from ullage_kernels.cpu.language.compiling import inlined, routine
-from ullage_kernels.cpu.language.pointers import Floats, Stored, prefetch, stack_floats
+from ullage_kernels.cpu.language.pointers import Floats, Longs, Stored, prefetch, stack_floats, stack_longs
 from ullage_kernels.cpu.language.products import add_products
 from ullage_kernels.cpu.language.specializing import with_constant
 from ullage_kernels.cpu.language.tiles import fma, full, lane_max, lane_sum, larger
@@ -31,7 +31,8 @@ ROW = HEADER + MAX_HEAD_SIZE + 64  # a latent's key ends with its rotated part
 
 _SCORE_ROW = SEGMENT + SPAN
 _TILE_SCORES = TILE_ROWS * _SCORE_ROW
-_LOOKAHEAD = 3 * SPAN
+_LOOKAHEAD = 3  # spans
+_SPAN_LIST = 2 * SEGMENT // SPAN + _LOOKAHEAD
 
 
 class Band(NamedTuple):
@@ -47,17 +48,7 @@ class Band(NamedTuple):
     causal: bool
     chunk_end: int
     soft_cap: float  # in the scores' unit, powers of 2
-    staged: Stored  # for latents: the values of the segment at hand
-
-
-class _KeyRange(NamedTuple):
-    """The positions that a tile reads, from the start of a span."""
-
-    slot: int
-    kv_head: int
-    begin: int
-    end: int
-    staged: Stored
+    staged: int  # for latents, and else 0: elements from the keys to the values of the segment at hand
 
 
 @inlined
@@ -71,9 +62,9 @@ def visible(band: Band, row: int) -> tuple[int, int]:
 def stage_values(pages: PagedBatch, band: Band, start: int, end: int) -> None:
     """Lay out a segment's latents as values, once for all the tiles of a band."""
     for position in range(start, end, SPAN):
-        keys = key_span(pages, band.slot, band.kv_head, position)
-        ahead = key_span(pages, band.slot, band.kv_head, min(position + SPAN, end - 1))
-        values = band.staged + (position - start) * pages.value_size
+        keys = pages.keys + key_offset(pages, band.slot, band.kv_head, position)
+        ahead = pages.keys + key_offset(pages, band.slot, band.kv_head, min(position + SPAN, end - 1))
+        values = pages.keys + (band.staged + (position - start) * pages.value_size)
         for at in range(0, pages.value_size * SPAN, SPAN * SPAN):
             for line in range(SPAN):
                 prefetch(ahead + (at + line * SPAN))
@@ -83,9 +74,9 @@ def stage_values(pages: PagedBatch, band: Band, start: int, end: int) -> None:
 @routine
 def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Floats, out: Floats) -> None:
     """Summarise the segment at position `start`, for the tile of rows from `first`."""
-    height = min(TILE_ROWS, band.row_count - first)
+    height, size = min(TILE_ROWS, band.row_count - first), pages.value_size
     for row in range(height):
-        clear(out + row * ROW, pages.value_size)
+        clear(out + row * ROW, size)
     begin, shared_end = visible(band, first)
     shared_begin, end = visible(band, first + height - 1)
     begin, end = max(begin, start) & -SPAN, min(end, start + SEGMENT)
@@ -95,9 +86,22 @@ def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Fl
     shared_begin = (max(shared_begin, start) + SPAN - 1) & -SPAN
     shared_end = max(shared_begin, min(shared_end, end) & -SPAN)
 
-    key_range = _KeyRange(band.slot, band.kv_head, begin, end, band.staged)
+    # The spans in the order of reading: keys, values, and for the prefetcher the next tile's first keys.
+    spans, count = stack_longs(_SPAN_LIST), (end - begin + SPAN - 1) // SPAN
+    for index in range(count):
+        position = begin + index * SPAN
+        spans[index] = key_offset(pages, band.slot, band.kv_head, position)
+        spans[count + index] = (
+            band.staged + (position - start) * size if band.staged else spans[index] + pages.value_offset
+        )
+    for index in range(_LOOKAHEAD):
+        spans[2 * count + index] = spans[index]
+    values = spans + (count - begin // SPAN)  # indexed by position // SPAN
     scores = stack_floats(_TILE_SCORES) + -start  # indexed by position
-    with_constant(_score, height, TILE_ROWS, (pages, key_range, queries, scores))
+
+    with_constant(
+        _score, height, TILE_ROWS, (pages.keys, spans, count, pages.head_size, queries, scores + begin)
+    )
     for row in range(height):
         row_begin, row_end = visible(band, first + row)
         row_begin, row_end = max(row_begin, start), min(row_end, end)
@@ -105,45 +109,31 @@ def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Fl
         if row_begin < row_end:
             _exponentiate(weights, row_begin, row_end, band.soft_cap, summary)
         if row_begin < shared_begin:
-            _add_values_to_row(pages, key_range, row_begin, min(shared_begin, row_end), weights, summary)
-    with_constant(_add_values, height, TILE_ROWS, (pages, key_range, shared_begin, shared_end, scores, out))
+            _add_values_to_row(
+                pages.keys, values, row_begin, min(shared_begin, row_end), size, weights, summary
+            )
+    with_constant(
+        _add_values, height, TILE_ROWS, (pages.keys, values, shared_begin, shared_end, size, scores, out)
+    )
     if shared_end < end:
         for row in range(height):
-            row_end = min(visible(band, first + row)[1], end)
-            _add_values_to_row(
-                pages, key_range, shared_end, row_end, scores + row * _SCORE_ROW, out + row * ROW
-            )
-
-
-@inlined
-def _span(pages: PagedBatch, key_range: _KeyRange, position: int, of_values: bool) -> Stored:
-    if of_values and key_range.staged:
-        return key_range.staged + (position & (SEGMENT - SPAN)) * pages.value_size
-    return key_span(pages, key_range.slot, key_range.kv_head, position) + of_values * pages.value_offset
-
-
-@inlined
-def _span_to_prefetch(pages: PagedBatch, key_range: _KeyRange, position: int, in_values: bool) -> Stored:
-    """The span to prefetch. A tile reads its keys, then its values, and the next tile the same keys."""
-    position += _LOOKAHEAD
-    if position >= key_range.end:
-        position = min(key_range.begin + position - key_range.end, key_range.end - 1)
-        in_values = not in_values
-    return _span(pages, key_range, position, in_values)
+            row_end, weights = min(visible(band, first + row)[1], end), scores + row * _SCORE_ROW
+            _add_values_to_row(pages.keys, values, shared_end, row_end, size, weights, out + row * ROW)
 
 
 @routine
-def _score(height: int, pages: PagedBatch, key_range: _KeyRange, queries: Floats, out: Floats) -> None:
-    for position in range(key_range.begin, key_range.end, SPAN):
-        keys = key_span(pages, key_range.slot, key_range.kv_head, position)
-        ahead = _span_to_prefetch(pages, key_range, position, False)
+def _score(
+    height: int, cache: Stored, spans: Longs, count: int, size: int, queries: Floats, out: Floats
+) -> None:
+    for index in range(count):
+        keys, ahead = cache + spans[index], cache + spans[index + _LOOKAHEAD]
         sums = full(height, SPAN, 0.0)
-        for pair in range(pages.head_size // 2):
+        for pair in range(size // 2):
             prefetch(ahead + pair * 2 * SPAN)
             for step in range(2):
                 at = 2 * pair + step
                 sums = add_products(sums, queries + at, ROW, load(keys + at * SPAN, SPAN))
-        store_rows(out + position, _SCORE_ROW, sums)
+        store_rows(out + index * SPAN, _SCORE_ROW, sums)
 
 
 @routine
@@ -170,13 +160,12 @@ def _exponentiate(scores: Floats, begin: int, end: int, soft_cap: float, summary
 
 @routine
 def _add_values(
-    height: int, pages: PagedBatch, key_range: _KeyRange, begin: int, end: int, weights: Floats, out: Floats
+    height: int, cache: Stored, spans: Longs, begin: int, end: int, size: int, weights: Floats, out: Floats
 ) -> None:
     """Add the weighted values of whole spans to a tile's mixes."""
     for position in range(begin, end, SPAN):
-        values = _span(pages, key_range, position, True)
-        ahead = _span_to_prefetch(pages, key_range, position, True)
-        for at in range(0, pages.value_size, SPAN):
+        values, ahead = cache + spans[position // SPAN], cache + spans[position // SPAN + _LOOKAHEAD]
+        for at in range(0, size, SPAN):
             sums = load_rows(out + (HEADER + at), ROW, height, SPAN)
             for pair in range(SPAN // 2):
                 prefetch(ahead + (at + 2 * pair) * SPAN)
@@ -189,19 +178,19 @@ def _add_values(
 
 @routine
 def _add_values_to_row(
-    pages: PagedBatch, key_range: _KeyRange, begin: int, end: int, weights: Floats, summary: Floats
+    cache: Stored, spans: Longs, begin: int, end: int, size: int, weights: Floats, summary: Floats
 ) -> None:
     """Add the weighted values of any positions to one row's mix."""
     for start in range(begin & -SPAN, end, SPAN):
-        values = _span(pages, key_range, start, True)
-        for at in range(0, pages.value_size, SPAN):
+        values = cache + spans[start // SPAN]
+        for at in range(0, size, SPAN):
             sums = load(summary + (HEADER + at), SPAN)
             for position in range(max(begin, start), min(end, start + SPAN)):
                 sums = fma(load(values + (at + position - start) * SPAN, SPAN), weights[position], sums)
             store(summary + (HEADER + at), sums)
 
 
-@inlined
+@routine
 def clear(summary: Floats, value_size: int) -> None:
     for at in range(0, HEADER + value_size, SPAN):
         store(summary + at, full(1, SPAN, 0.0))

@@ -106,11 +106,10 @@ class AttentionCalls(MatrixCalls):
     ) -> None:
         if isinstance(attention, Attention):
             window, causal, soft_cap = attention.window, attention.causal, attention.soft_cap
-            sinks, query_tails, staged = address(attention.sinks), 0, 0
+            sinks, query_tails = address(attention.sinks), 0
         else:
             window, causal, soft_cap, sinks = 0, True, 0.0, 0
             query_tails = self._addresses["attention scratch.rotated parts"]
-            staged = self._addresses["attention scratch.staged"]
         job = AttentionJob(
             pages,
             queries,
@@ -127,7 +126,6 @@ class AttentionCalls(MatrixCalls):
             self._addresses["attention scratch.bands"],
             self._addresses["attention scratch.workspace"],
             self._addresses["attention scratch.summaries"],
-            staged,
             self._pool.address,
         )
         self._run(compiled(attend, self.bounds.kv_dtype), job)
@@ -156,15 +154,22 @@ class AttentionCalls(MatrixCalls):
         self, queries: Tensor, attention: Attention | LatentAttention, batch: Batch, cache: PagedCache
     ) -> PagedBatch:
         assert queries.shape[0] <= self.bounds.max_tokens
+        blocks = cache.blocks
+        if isinstance(attention, Attention):
+            value_offset = blocks.stride(0)
+        else:  # each thread has room there for one segment's values
+            value_offset = (
+                self._addresses["attention scratch.staged"] - blocks.data_ptr()
+            ) // blocks.itemsize
         return PagedBatch(
             queries.shape[0],
             batch.slots.data_ptr(),
             batch.positions.data_ptr(),
             cache.block_table.data_ptr(),
             cache.block_table.stride(0),
-            cache.blocks.data_ptr(),
-            cache.blocks.stride(0),
-            cache.blocks.stride(1),
+            blocks.data_ptr(),
+            value_offset,
+            blocks.stride(1),
             self.bounds.block_size.bit_length() - 1,
             attention.head_count,
             *_cached_shape(attention),

@@ -110,17 +110,21 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-@primitive
-def stack_floats(_: Any, count: Any) -> Any:
-    """A constant number of uninitialised floats, which last until the calling function returns."""
+def _on_stack(element: str) -> Any:
+    def allocate(_: Any, count: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            with builder.goto_entry_block():
+                memory = builder.alloca(ir.ArrayType(STORAGE[element], count.literal_value))
+            memory.align = 64
+            return builder.bitcast(memory, STORAGE[element].as_pointer())
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        with builder.goto_entry_block():
-            memory = builder.alloca(ir.ArrayType(F32, count.literal_value))
-        memory.align = 64
-        return builder.bitcast(memory, F32.as_pointer())
+        return (PointerType(element)(count), emit) if isinstance(count, types.IntegerLiteral) else None
 
-    return (PointerType("float32")(count), emit) if isinstance(count, types.IntegerLiteral) else None
+    return primitive(allocate)
+
+
+# A constant number of uninitialised elements, which last until the calling function returns.
+stack_floats, stack_longs = _on_stack("float32"), _on_stack("int64")
 
 
 @primitive
