@@ -67,7 +67,7 @@ def attend(job: AttentionJob) -> None:
     in_parallel(_attend_band, (job, band_count, split_count > 1), band_count * split_count, job.pool)
     if split_count > 1:
         for index in range(band_count):
-            _merge_split(job, _band(job, index, band_count, 0))
+            _merge_split(job, index, band_count)
 
 
 @inlined
@@ -128,7 +128,7 @@ def _attend_band(work: tuple[AttentionJob, int, bool], task: int, thread: int) -
             _write(job, band, row, merged + row * ROW)
 
 
-@inlined
+@routine
 def _begin_merging(job: AttentionJob, head: int, merged: Floats) -> None:
     """A sink is the summary of one more position, before all the others."""
     clear(merged, job.pages.value_size)
@@ -143,7 +143,8 @@ def _split_summary(job: AttentionJob, band: Band, segment: int, row: int) -> Flo
 
 
 @routine
-def _merge_split(job: AttentionJob, band: Band) -> None:
+def _merge_split(job: AttentionJob, index: int, band_count: int) -> None:
+    band = _band(job, index, band_count, 0)
     for row in range(band.row_count):
         _begin_merging(job, _head(band, row)[1], job.workspace)
         for segment in range(-(-band.chunk_end // SEGMENT)):
