@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from tests.support.families import ALTERNATING, LONGROPE, YARN, edit_json
 from tests.support.promises import LICENSE_PATH
 from ullage.config.checkpoint import Checkpoint
-from ullage.config.settings import Settings
+from ullage.config.settings import MediaLimits, Settings
 from ullage.messages.errors import LoadError
 from ullage.messages.requests import SamplingParams
 from ullage.models.checkpoints.opening import open_checkpoint
@@ -145,6 +145,16 @@ def test_a_config_that_leaves_keys_out_means_what_transformers_fills_in(tmp_path
         ("gemma4_text", {"per_layer_config": {"5": {"hidden_size": 8}}}, "per_layer_config"),
         ("gemma4_text", {"enable_moe_block": True}, "enable_moe_block needs"),
         ("gemma4_text", {"vocab_size_per_layer_input": 5}, "vocab_size_per_layer_input"),
+        ("deepseek_v3", {"num_attention_heads": 2**31 - 1}, "num_attention_heads"),
+        ("deepseek_v3", {"rope_scaling": YARN | {"factor": 1e29}}, "factor"),
+        ("deepseek_v3", {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": -7.2}}, "mscale_all_dim"),
+        ("deepseek_v3", {"rope_scaling": YARN | {"mscale": float("nan")}}, "mscale"),
+        ("deepseek_v3", {"rope_scaling": YARN | {"beta_fast": 1e-320}}, "beta_fast"),
+        (
+            "qwen2_vl",
+            {"text_config": {"hidden_size": 8192}, "tie_word_embeddings": "false"},
+            "without quotes",
+        ),
         ("qwen", {"visual": {"layers": 48}}, "visual"),
         ("qwen", {"no_bias": False}, "no_bias"),
         ("internvl_chat", {}, "llm_config"),
@@ -180,6 +190,11 @@ def test_a_checkpoint_that_only_modelopts_file_marks_as_quantised_is_refused(tmp
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     with pytest.raises(LoadError, match=r"In hf_quant_config\.json: quant_algo .*NVFP4.*int8"):
         open_config(tmp_path, {"model_type": "qwen3_moe"})
+
+
+def test_qwen3_vls_head_is_its_own_unless_the_config_ties_it(tmp_path):
+    config = {"model_type": "qwen3_vl_moe", "text_config": {"head_dim": 128}}
+    assert not open_config(tmp_path, config, limit_mm_per_prompt=MediaLimits(image=0)).decoder.tied_head
 
 
 def test_a_supported_family_that_also_offers_remote_code_loads_without_it(tmp_path):

@@ -9,7 +9,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.bare_decoder import load_decoder, oracle_logits, random_ids, run_decoder
-from tests.support.families import CASES, DELTA_NET, GEMMA4_SMALL, QWEN2_MOE, QWEN_EXPERTS, YARN, edit_json
+from tests.support.families import (
+    CASES,
+    DELTA_NET,
+    GEMMA4,
+    GEMMA4_SMALL,
+    QWEN2_MOE,
+    QWEN_EXPERTS,
+    YARN,
+    edit_json,
+)
 from tests.support.tiny import TINY_SHAPE, TINY_VOCAB_SIZE, byte_tokenizer, unsettle
 from ullage.config.settings import MediaLimits
 
@@ -42,6 +51,11 @@ COMPOSITES = {
     "qwen3_5": ("qwen3_5", DELTA_NET, QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe", DELTA_NET | QWEN2_MOE, QWEN_VISION),
     "gemma4": ("gemma4", GEMMA4_SMALL, None),
+    "gemma4_unified": (
+        "gemma4_unified",
+        GEMMA4 | {"attention_k_eq_v": True},
+        {"mm_embed_dim": 16, "output_proj_dims": 16},
+    ),
     "mistral3": ("mistral3", {"model_type": "mistral", "head_dim": 16}, PIXTRAL),
     "ministral3": ("mistral3", {"model_type": "ministral3"} | CASES["ministral3"][1], PIXTRAL),
 }

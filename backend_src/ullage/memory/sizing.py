@@ -216,16 +216,17 @@ class Sizing:
                 f"{override * limits.block_size} tokens. Raise it to {needed}, or lower max_model_len."
             )
         pool_bytes = self.pool_bytes(needed)
+        quantize = "" if self.settings.quantization else ', quantization "int8"'
         lower = (
             f"Lower max_model_len to {self._longest_context(affordable)}"
             if affordable > 0
-            else 'Use a smaller model, quantization "int8" or a lower max_num_batched_tokens'
+            else f"Use a smaller model{quantize} or a lower max_num_batched_tokens"
         )
         if self._state_bytes and limits.max_num_seqs > 1:
             count = limits.max_num_seqs + (budget_bytes - pool_bytes - fixed_bytes) // self._state_bytes
             target = f" to {count}" if count > 0 else ""
             each = f"each sequence has a recurrent state of {format_bytes(self._state_bytes)}"
-            lower = f"Lower max_num_seqs{target} ({each}), {lower[0].lower()}{lower[1:]}"
+            lower = f"Lower max_num_seqs{target} ({each}) to keep this context, {lower[0].lower()}{lower[1:]}"
         setting = "memory_limit" if self.device == "cpu" else "gpu_memory_utilization or tensor_parallel_size"
         return ShortOfMemoryError(
             f"{request}: {format_bytes(pool_bytes)} + {format_bytes(self.buffer_bytes)} of weights and "

@@ -17,6 +17,7 @@ from ullage.config.layers import Activation
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 Natural = Annotated[int, Meta(ge=0, le=1024)]
+HeadCount = Annotated[int, Meta(ge=1, le=4096)]
 LayerCount = Annotated[int, Meta(ge=1, le=1024)]
 TapCount = Annotated[int, Meta(ge=2, le=8)]
 ExpertCount = Annotated[int, Meta(ge=1, le=1024)]

@@ -15,6 +15,7 @@ class Composite(Struct, frozen=True, kw_only=True):
     others: tuple[str, ...]  # globs of the tensors that are not the decoder's
     config_key: str = "text_config"
     text_type: str | None = None  # the decoder's `model_type`, if it can have only one
+    text_defaults: Mapping[str, object] = {}  # where the decoder's own would differ
     may_be_flat: bool = False  # the decoder's keys may stand at the top of config.json
     tied_by: Literal["outer", "inner", "either"] = "outer"  # whose tie_word_embeddings counts
 
@@ -28,17 +29,22 @@ _LLAVA = Composite(
     others=("*vision_tower.*", "*multi_modal_projector.*"),
 )
 _IDEFICS = Composite(roots=("model.text_model.",), others=("model.vision_model.*", "model.connector.*"))
-_QWEN = Composite(roots=("model.language_model.", "model.", ""), others=("visual.*", "model.visual.*"))
+_GEMMA4 = Composite(
+    roots=("model.language_model.", "model.", ""),
+    others=("*vision_tower.*", "*vision_embedder.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*"),
+)
+_QWEN = Composite(
+    roots=("model.language_model.", "model.", ""),
+    others=("visual.*", "model.visual.*"),
+    text_defaults={"tie_word_embeddings": False},
+)
 _QWEN2 = replace(_QWEN, may_be_flat=True, tied_by="either")
 
 # By `model_type`.
 COMPOSITES: Mapping[str, Composite] = {
     "gemma3": _LLAVA,
-    "gemma4": Composite(
-        roots=("model.language_model.", "model.", ""),
-        others=("*vision_tower.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*"),
-        text_type="gemma4_text",
-    ),
+    "gemma4": replace(_GEMMA4, text_type="gemma4_text"),
+    "gemma4_unified": replace(_GEMMA4, text_type="gemma4_unified_text"),
     "idefics3": _IDEFICS,
     "internvl": _LLAVA,
     "internvl_chat": Composite(

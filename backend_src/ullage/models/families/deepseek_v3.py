@@ -8,6 +8,7 @@ from ullage.config.layers import LatentAttentionSpec, Rope
 from ullage.models.families.base import (
     Count,
     ExpertCount,
+    HeadCount,
     LayerCount,
     Natural,
     Positive,
@@ -28,7 +29,7 @@ class DeepseekV3(GroupedExperts, frozen=True, kw_only=True):
     hidden_size: Count = 7168
     intermediate_size: Count = 18432
     num_hidden_layers: LayerCount = 61
-    num_attention_heads: Count = 128
+    num_attention_heads: HeadCount = 128
     num_key_value_heads: Count | None = 128  # no maths reads it: every head has its own key
     eos_token_id: TokenIds = 1
     max_position_embeddings: Count = 4096

@@ -93,6 +93,7 @@ class Gemma4(Llama, frozen=True, kw_only=True):
     moe_intermediate_size: Count | None = None
 
     def spec(self, max_model_len: int | None) -> DecoderSpec:
+        self.require(partial_rotary_factor=None)  # it belongs among one type of layer's rope_parameters
         spec, layer_count = super().spec(max_model_len), self.num_hidden_layers
         per_layer_input = None
         if size := self.hidden_size_per_layer_input:
@@ -191,3 +192,18 @@ class Gemma4(Llama, frozen=True, kw_only=True):
         return replace(
             rope, divisors=rope.divisors * turning_count + (math.inf,) * (pair_count - turning_count)
         )
+
+
+class Gemma4Unified(Gemma4, frozen=True, kw_only=True):
+    """Gemma 4 12B, which has neither per-layer inputs nor experts."""
+
+    architectures: ClassVar[tuple[str, ...]] = (
+        "Gemma4UnifiedForCausalLM",
+        "Gemma4UnifiedTextModel",
+        "Gemma4UnifiedForConditionalGeneration",
+    )
+
+    max_position_embeddings: Count = 262_144
+    sliding_window: Count = 1024
+    use_bidirectional_attention: Literal["vision"] | None = "vision"
+    hidden_size_per_layer_input: Literal[0] | None = 0

@@ -20,6 +20,7 @@ from ullage.models.families.base import (
     ActivationName,
     Count,
     Family,
+    HeadCount,
     LayerCount,
     LayerType,
     Positive,
@@ -39,7 +40,7 @@ class Llama(Family, frozen=True, kw_only=True):
     hidden_size: Count = 4096
     intermediate_size: Count = 11008
     num_hidden_layers: LayerCount = 32
-    num_attention_heads: Count = 32
+    num_attention_heads: HeadCount = 32
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     hidden_act: ActivationName = "silu"

@@ -11,6 +11,7 @@ from ullage.models.families.base import (
     Count,
     ExpertCount,
     ExpertsPerToken,
+    HeadCount,
     LayerCount,
     TapCount,
     TokenIds,
@@ -33,7 +34,7 @@ class Qwen35(Llama, frozen=True, kw_only=True):
 
     vocab_size: Count = 248_320
     intermediate_size: Count = 12288
-    num_attention_heads: Count = 16
+    num_attention_heads: HeadCount = 16
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = 256
     hidden_act: Literal["silu", "swish"] = "silu"
@@ -45,7 +46,7 @@ class Qwen35(Llama, frozen=True, kw_only=True):
     linear_conv_kernel_dim: TapCount = 4
     linear_key_head_dim: Count = 128
     linear_value_head_dim: Count = 128
-    linear_num_key_heads: Count = 16
+    linear_num_key_heads: HeadCount = 16
     linear_num_value_heads: Count = 32
     attn_output_gate: bool = True  # these two are in the published files, and transformers assumes them
     output_gate_type: Literal["silu", "swish"] = "silu"

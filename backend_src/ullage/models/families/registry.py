@@ -14,7 +14,7 @@ from ullage.models.families.composites import COMPOSITES, HOMES, Composite
 from ullage.models.families.deepseek_v3 import DeepseekV3
 from ullage.models.families.gemma2 import Gemma2
 from ullage.models.families.gemma3 import Gemma3
-from ullage.models.families.gemma4 import Gemma4
+from ullage.models.families.gemma4 import Gemma4, Gemma4Unified
 from ullage.models.families.glm4_moe import Glm4Moe
 from ullage.models.families.gpt2 import GPT2
 from ullage.models.families.gpt_oss import GptOss
@@ -68,6 +68,7 @@ FAMILIES: Mapping[str, type[Family]] = {
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
     "glm4_moe": Glm4Moe,
     "granite": Granite,
     "granitemoe": GraniteMoe,
@@ -128,11 +129,14 @@ def _describe_composite(
         raise ValueError(f"{composite.config_key} must describe a model of one of the types {types}")
     # transformers builds the decoder from `model_type` alone. SmolVLM's names a class that does not exist.
     spec, family = _describe_text(
-        {**text_config, "model_type": text_type, "architectures": None}, max_model_len
+        {**composite.text_defaults, **text_config, "model_type": text_type, "architectures": None},
+        max_model_len,
     )
     _refuse_quantized(text_config)
-    outer, inner = bool(config.get("tie_word_embeddings", spec.tied_head)), spec.tied_head
-    tied_head = {"outer": outer, "inner": inner, "either": outer or inner}[composite.tied_by]
+    outer, inner = config.get("tie_word_embeddings", spec.tied_head), spec.tied_head
+    if outer not in (True, False, None):
+        raise ValueError("tie_word_embeddings must be true or false, without quotes")
+    tied_head = {"outer": bool(outer), "inner": inner, "either": outer or inner}[composite.tied_by]
     names = composite.place(spec.names)
     return replace(spec, names=names, tied_head=tied_head, rotary_axes=family.rotary_axes()), family
 

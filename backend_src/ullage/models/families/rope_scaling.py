@@ -8,10 +8,11 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ullage.config.layers import Rope
-from ullage.models.families.base import Positive
 
 Theta = Annotated[float, Meta(gt=1, le=1e30)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
+_Factor = Annotated[float, Meta(ge=1e-6, le=1e6)]
+_Weight = Annotated[float, Meta(ge=0, le=100)]
 
 logger = logging.getLogger("ullage")
 
@@ -24,19 +25,19 @@ class RopeParameters(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     rope_theta: Theta | None = None
     partial_rotary_factor: Fraction | None = None
     original_max_position_embeddings: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
-    factor: Positive | None = None
-    attention_factor: Positive | None = None
-    attn_factor: Positive | None = None  # vLLM's key, which transformers does not read
-    low_freq_factor: Positive | None = None
-    high_freq_factor: Positive | None = None
-    beta_fast: Positive | None = None
-    beta_slow: Positive | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    factor: _Factor | None = None
+    attention_factor: _Factor | None = None
+    attn_factor: _Factor | None = None  # vLLM's key, which transformers does not read
+    low_freq_factor: _Factor | None = None
+    high_freq_factor: _Factor | None = None
+    beta_fast: _Factor | None = None
+    beta_slow: _Factor | None = None
+    mscale: _Weight | None = None
+    mscale_all_dim: _Weight | None = None
     truncate: bool = True
     finetuned: bool = False  # a remark in the YaRN authors' checkpoints
-    short_factor: tuple[Positive, ...] = ()
-    long_factor: tuple[Positive, ...] = ()
+    short_factor: tuple[_Factor, ...] = ()
+    long_factor: tuple[_Factor, ...] = ()
 
     @property
     def kind(self) -> str:
