@@ -171,6 +171,13 @@ def test_describe_needs_no_prompt(server, oracle, model):
         "max_model_len": 8192,
         "max_logprobs": 20,
         "chat_template": oracle.tokenizer.chat_template,
+        "reply_format": {
+            "thoughts": None,
+            "splits_thoughts": False,
+            "calls": "hermes",
+            "special_tokens": {},
+            "is_asked_for_hermes": True,
+        },
         "live": True,
         "ready": True,
         "reason": description["reason"],

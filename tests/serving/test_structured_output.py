@@ -173,7 +173,7 @@ def constraint_for(tokenizer, structure=None, bad_sequences=()):
     grammars = Grammars(SimpleNamespace(tokenizer_json=spelling, eos_token_ids=(tokenizer.eos_token_id,)))
     grammar = structure and check_grammar(structure, lambda: None).grammar
     request = SimpleNamespace(
-        prompt=[], grammar=grammar, bad_sequences=bad_sequences, sampling=SamplingParams()
+        prompt=[], grammar=grammar, thought=None, bad_sequences=bad_sequences, sampling=SamplingParams()
     )
     return InlineConstraint(grammars, len(tokenizer), request)
 
