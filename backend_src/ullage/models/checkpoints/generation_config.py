@@ -55,7 +55,7 @@ def eos_token_ids(config: Mapping[str, Any], vocab_size: int) -> list[int]:
     """An id outside the vocabulary can never be generated, so it ends nothing and is left out."""
     parts = (config, config.get("text_config"), config.get("llm_config"))
     values = (part.get("eos_token_id") for part in parts if isinstance(part, Mapping))
-    value = next((value for value in values if value is not None), [])
+    value: Any = next((each for each in values if each is not None), [])
     ids: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not all(type(token_id) is int for token_id in ids):
         raise ValueError("eos_token_id must be a token id or a list of them")

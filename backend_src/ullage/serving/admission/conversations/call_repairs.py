@@ -107,7 +107,8 @@ def link_results(conversation: Conversation, _: Dialect) -> Conversation:
 
 
 def name_results(conversation: Conversation, dialect: Dialect) -> Conversation:
-    messages, names = [], {}
+    messages = []
+    names: dict[str, str] = {}
     for message in link_results(conversation, dialect).messages:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         named = {"name": names.get(message["tool_call_id"], "")} if _is_result(message) else {}
@@ -208,7 +209,8 @@ def _is_result(message: Message) -> bool:
 
 
 def _function(tool: Message) -> Message:
-    return function if isinstance(function := tool.get("function"), dict) else tool
+    function = tool.get("function")
+    return function if isinstance(function, dict) else tool
 
 
 def _without(message: Message, key: str) -> Message:
