@@ -137,21 +137,22 @@ def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(tin
     assert "tensor_parallel_size 3 does not divide" in server.log and "Use one of: 1, 2, 4." in server.log
 
 
-@pytest.fixture(scope="module", params=["internvl_chat", pytest.param("qwen2_5_vl", marks=pytest.mark.slow)])
-def four_ranks(request, tmp_path_factory):
-    """A tiny image model in its published layout, with two KV heads."""
-    folder = tmp_path_factory.mktemp(request.param)
-    if request.param == "internvl_chat":
-        save_original_internvl(folder)
-    else:
-        save_tiny_vision(folder, request.param)
+def on_four_ranks(folder):
+    """For a tiny image model, with two KV heads."""
     settings = {
         "memory_limit": MEMORY_LIMIT_BYTES,
         "max_queued_bytes": QUEUE_BYTES,
         "max_num_seqs": 8,
         "dtype": "float32",
     }
-    with Server(folder, tensor_parallel_size=4, **settings) as server:
+    return Server(folder, tensor_parallel_size=4, **settings)
+
+
+@pytest.fixture(scope="module")
+def four_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("internvl_chat")
+    save_original_internvl(folder)
+    with on_four_ranks(folder) as server:
         server.model_folder = folder
         yield server
 
@@ -178,7 +179,7 @@ def describe(client, pictures, max_tokens=4):
     return client.generate(prompt_with_images(len(files)), images=files, max_tokens=max_tokens, **options)
 
 
-def test_hang_batches_of_8_prompts_with_8_images_each_all_finish_on_4_ranks(four_ranks, client):
+def assert_batches_of_8_prompts_with_8_images_each_all_finish(four_ranks, client):
     def ask(seed):
         return describe(client, [noise(8 * seed + index, 64, 20) for index in range(8)])
 
@@ -190,6 +191,10 @@ def test_hang_batches_of_8_prompts_with_8_images_each_all_finish_on_4_ranks(four
             assert [reply.samples[0].token_count for reply in replies] == [4] * 8
             assert tree_pss_bytes(four_ranks.process.pid) < MEMORY_LIMIT_BYTES
     assert four_ranks.metric("ullage_engine_restarts_total") == restart_count
+
+
+def test_hang_of_internvl_on_4_ranks_with_many_images_never_comes(four_ranks, client):
+    assert_batches_of_8_prompts_with_8_images_each_all_finish(four_ranks, client)
 
 
 def test_only_the_same_picture_hits_the_cache(client):
@@ -223,8 +228,7 @@ def test_queued_images_are_capped_in_bytes_and_the_excess_is_unavailable(four_ra
     assert tree_pss_bytes(four_ranks.process.pid) < MEMORY_LIMIT_BYTES
 
 
-@pytest.mark.slow
-def test_a_stream_about_a_picture_survives_the_death_of_a_rank(four_ranks, client):
+def assert_a_stream_about_a_picture_survives_the_death_of_a_rank(four_ranks, client):
     options = {
         "images": [file_of(noise(999))],
         "seed": 3,
@@ -241,6 +245,20 @@ def test_a_stream_about_a_picture_survives_the_death_of_a_rank(four_ranks, clien
 
     assert [token for reply in (first, *stream) for token in reply.samples[0].token_ids] == undisturbed
     wait_until(lambda: four_ranks.metric("ullage_replays_total") == replay_count + 1)
+
+
+@pytest.mark.slow
+def test_hang_of_qwen2_5_vl_on_4_ranks_never_comes_and_a_stream_survives_a_ranks_death(tmp_path):
+    save_tiny_vision(tmp_path, "qwen2_5_vl")
+    with on_four_ranks(tmp_path) as server, Client(server.grpc_url) as client:
+        assert_batches_of_8_prompts_with_8_images_each_all_finish(server, client)
+        assert_a_stream_about_a_picture_survives_the_death_of_a_rank(server, client)
+        assert_idle_and_sealed(server)
+
+
+@pytest.mark.slow
+def test_a_stream_about_a_picture_survives_the_death_of_a_rank(four_ranks, client):
+    assert_a_stream_about_a_picture_survives_the_death_of_a_rank(four_ranks, client)
 
 
 # This ends the server of four ranks, so it stays last.

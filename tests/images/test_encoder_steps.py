@@ -15,6 +15,8 @@ from tests.support.rig import Rig, replay_eagerly
 from tests.support.tiny_vision import QWEN_FAMILIES, file_of, in_small_parts, noise
 from ullage.config.settings import PixelLimits
 from ullage.execution.collectives import join_ranks, smallest
+from ullage.execution.startup.self_check import check_kernels_on
+from ullage.memory.warmup_shapes import warm_up_shapes
 from ullage.memory.worst_steps import worst_steps
 from ullage.messages.engine import SequenceRequest, Submit
 from ullage.messages.requests import SamplingParams
@@ -135,6 +137,17 @@ def test_the_profile_has_the_first_and_the_last_part_of_the_largest_picture(tiny
 
     parts = [part for plan in plans for part in plan.tile_parts if len(part.pixels) == len(largest.pixels)]
     assert [part.index for part in parts] == [0, rig.limits.encoder.part_count(largest.multiply_adds) - 1]
+
+
+@pytest.mark.slow
+def test_the_warm_up_and_self_check_of_a_gpu_take_a_windowed_encoder(tiny):
+    rig = Rig(tiny("qwen2_5_vl").folder, CpuKernels, load_format="dummy")
+
+    warm_up_shapes(rig.runner, rig.limits)
+    results = check_kernels_on(rig.builder, torch.device("cpu"))
+
+    assert "image attend" in [result.name for result in results]
+    assert [result for result in results if not result.passed] == []
 
 
 @pytest.mark.slow

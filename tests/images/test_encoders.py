@@ -11,6 +11,8 @@ from tests.images.conftest import CASES
 from tests.support.rig import Rig
 from tests.support.tiny_vision import QWEN_FAMILIES, noise, save_original_internvl, score_on_gpu_kernels
 from tests.support.triton_interpreter import interpreter_process
+from ullage.config.settings import MediaLimits
+from ullage.messages.errors import LoadError
 from ullage_kernels.cpu.kernels import CpuKernels
 from ullage_kernels.reference.kernels import ReferenceKernels
 
@@ -107,3 +109,19 @@ def test_internvl_chat_leaves_out_the_tiles_that_its_config_turns_off(tmp_path, 
 
     model.inputs = kept_inputs
     assert_matches(model)
+
+
+def test_a_checkpoint_without_its_encoder_is_told_how_to_serve_text(tiny, tmp_path):
+    shutil.copytree(tiny("qwen3_vl").folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tiny("qwen3_vl").folder / "model.safetensors")
+    save_file(
+        {name: each for name, each in tensors.items() if "visual" not in name}, tmp_path / "model.safetensors"
+    )
+
+    with pytest.raises(LoadError, match=r"no image encoder .* set limit_mm_per_prompt"):
+        Rig(tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(LoadError, match=r"no preprocessor_config.json .* set limit_mm_per_prompt"):
+        Rig(tmp_path)
+    rig = Rig(tmp_path, CpuKernels, limit_mm_per_prompt=MediaLimits(image=0))
+    assert rig.generate([[5, 6]], max_tokens=2)[0].ending == "length"

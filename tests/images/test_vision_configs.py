@@ -58,6 +58,10 @@ def test_the_largest_picture_suits_the_device(tmp_path, device, token_count):
     assert (encoder.tile_tokens, encoder.max_pixels) == (token_count, token_count * 28 * 28)
 
 
+def test_a_config_may_say_that_it_has_only_a_language_model():
+    assert describe_vision({"model_type": "qwen3_5", "language_model_only": True}) is None
+
+
 @pytest.mark.parametrize(
     ("model_type", "key", "value"),
     [

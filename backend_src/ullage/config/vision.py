@@ -13,6 +13,7 @@ from ullage.config.layers import Activation
 VisionFamily = Literal[
     "idefics3", "smolvlm", "internvl", "internvl_chat", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"
 ]
+TEXT_ONLY_REMEDY = 'To serve its text alone, set limit_mm_per_prompt to {"image": 0}.'
 
 
 class MergerSpec(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ import msgspec
 from ullage.config.checkpoint import Checkpoint
 from ullage.config.json_file import read_json_object
 from ullage.config.settings import Settings
+from ullage.config.vision import TEXT_ONLY_REMEDY
 from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.generation_config import eos_token_ids, sampling_defaults
 from ullage.models.checkpoints.sources import Source, open_source
@@ -71,7 +72,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
             and not vision.dynamic_tiles
             and not [name for name in _IMAGE_SETTINGS if source.fetch(name)]
         ):
-            raise source.absent(" or ".join(_IMAGE_SETTINGS))
+            raise LoadError(f"{source.absent(' or '.join(_IMAGE_SETTINGS))} {TEXT_ONLY_REMEDY}")
         if settings.load_format != "dummy":
             if not has_tokenizer:
                 usual, *others = map(" with ".join, VOCABULARIES)

@@ -32,7 +32,7 @@ _FAMILIES: Mapping[str, type[_Config]] = {
 def describe_vision(config: Mapping[str, Any]) -> VisionSpec | None:
     """None for a model that takes no images. Raises a ValueError that names the key at fault."""
     family = _FAMILIES.get(str(config.get("model_type")))
-    if family is None:
+    if family is None or config.get("language_model_only") is True:
         return None
     spec = msgspec.convert(config, family).spec()
     head_multiple = 16 if spec.query_key_epsilon is not None else 4 if spec.rope_theta else 1

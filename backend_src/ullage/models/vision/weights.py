@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ullage.config.checkpoint import Checkpoint
+from ullage.config.vision import TEXT_ONLY_REMEDY
+from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.dummy_weights import fill_randomly
 from ullage.models.checkpoints.loader import WeightFiles, WeightSlice
 from ullage.models.checkpoints.weight_slices import (
@@ -43,7 +45,11 @@ def load_vision_weights(encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
 
 
 def _read(tower: Tower, names: VisionNames, files: WeightFiles) -> None:
-    root = "" if any(name.startswith(names.tower) for name in files.tensors) else "model."
+    roots = (root for root in ("", "model.") for name in files.tensors if name.startswith(root + names.tower))
+    if (root := next(roots, None)) is None:
+        raise LoadError(
+            f"The weights in {files.folder} have no image encoder under {names.tower!r}. {TEXT_ONLY_REMEDY}"
+        )
     slices = list(_slices(tower, names, root))
     for part in slices:  # a convolution's kernel, and embeddings with a batch axis, are read as matrices
         stored = files.tensors.get(part.name)
