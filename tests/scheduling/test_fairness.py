@@ -311,6 +311,16 @@ def test_a_prompt_with_many_pictures_takes_turns_with_a_later_one():
     assert encoded_pictures(engine) == ["0", "later", "1", "2", "3", "4", "5"]
 
 
+def test_a_short_prompt_with_a_picture_keeps_the_slot_that_a_long_request_gave_up():
+    engine = Engine(slots=2)
+    engine.submit(200, max_tokens=100, fairness_id="batch")
+    engine.submit(200, max_tokens=100)
+    engine.step(3)
+    short = engine.submit(111, tiles=(picture("a", side=10),), fairness_id="batch")
+    engine.finish()
+    assert encoded_pictures(engine) == ["a"] and short.wait <= 12
+
+
 @pytest.mark.parametrize(("salt", "count"), [(None, 1), ("another tenant", 2)])
 def test_a_picture_is_encoded_once_for_all_samples_and_for_another_question(salt, count):
     engine = Engine()

@@ -103,7 +103,12 @@ class RequestQueue:
 
     def owing_a_slot(self, newcomer: Sequence) -> list[Sequence]:
         """Those over their share; failing that, long requests leave one slot to short ones."""
-        if owing := self.over_their_share(newcomer):
+        owing = self.over_their_share(newcomer)
+        if owing and not self._is_short_request(newcomer):
+            shorts = list(filter(self._is_short_request, self.running.values()))
+            if len(shorts) == 1:  # it would take the slot straight back
+                owing = [other for other in owing if other is not shorts[0]]
+        if self.victim(owing):
             return owing
         if not self._is_short_request(newcomer) or self.runs_a_short_request:
             return []

@@ -85,15 +85,11 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """Plan a step, or nothing if every sequence is waiting for a step in flight or for its mask."""
-        step = Step(self._limits, self._allocator, self._tiles, len(self._in_flight))
-        prompts = self._make_room(step)
-        if prompts or self._queue.waiting:
-            self._fair_share.fill(step, prompts, None if step.must_finish_first else self._admit)
-        step.add_replies()
-        has_assigned = self._tiles.assign()
-        step.plan.tile_parts = self._tiles.plan_parts()
-        if not (step.sequences or step.plan.tile_parts):
-            return self.schedule() if has_assigned else None  # the slot had its tile already
+        step = self._fill_step()
+        if step.is_empty and self._tiles.has_claims:  # one may just have got a slot that had its tile already
+            step = self._fill_step()
+        if step.is_empty:
+            return None
         if states := self._allocator.states:
             states.add_copies(step.plan, step.sequences)
         self._in_flight.append(step)
@@ -123,6 +119,15 @@ class Scheduler:
                 self._end(sequence)
             deltas.append(delta)
         return deltas
+
+    def _fill_step(self) -> Step:
+        step = Step(self._limits, self._allocator, self._tiles, len(self._in_flight))
+        prompts = self._make_room(step)
+        if prompts or self._queue.waiting:
+            self._fair_share.fill(step, prompts, None if step.must_finish_first else self._admit)
+        step.add_replies()
+        step.plan.tile_parts = self._tiles.plan_parts()
+        return step
 
     def _make_room(self, step: Step) -> list[Sequence]:
         """Find blocks for the running sequences. Replies are noted in the step, and prompts are returned."""
@@ -186,6 +191,7 @@ class Scheduler:
 
         self._announce(Started(sequence.id, self._queued_count))
         queue.start(sequence)
+        step.admitted.add(sequence)
         sequence.slot = self._free_slots.pop()
         allocator.admit(sequence, hit)
         self._tiles.add(sequence)
@@ -237,7 +243,8 @@ class Scheduler:
 
     def _preempt_one(self, candidates: list[Sequence], step: Step) -> bool:
         """Return whether it could be done now: blocks are taken back only from a quiet device."""
-        victim = self._queue.victim([other for other in candidates if not other.steps_in_flight])
+        idle = [other for other in candidates if not other.steps_in_flight and other not in step.admitted]
+        victim = self._queue.victim(idle)
         if self._in_flight or victim is None:
             step.must_finish_first = True
             return False

@@ -15,6 +15,7 @@ class Step:
         self.token_budget = limits.max_num_batched_tokens
         self.sequences: list[Sequence] = []
         self.replies: dict[Sequence, None] = {}  # each is owed one token, and gets its chunk last
+        self.admitted: set[Sequence] = set()  # not preempted before the step, with a chunk or without
         self.drafts: dict[int, list[int]] = {}  # by slot
         self.must_finish_first = False  # the next step cannot be planned without this one's tokens
         self._limits = limits
@@ -25,6 +26,10 @@ class Step:
     def spare_count(self) -> int:
         """The tokens that prompts, and after them drafts, may still take."""
         return self.token_budget - len(self.replies)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.sequences or self.plan.tile_parts)
 
     def add_replies(self) -> None:
         for sequence in list(self.replies):

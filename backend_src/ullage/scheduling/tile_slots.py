@@ -41,6 +41,10 @@ class TileSlots:
         self._claims: dict[Sequence, _Claim] = {}
         self._asking: dict[Sequence, Tile] = {}  # for a slot for that tile, in the order of asking
 
+    @property
+    def has_claims(self) -> bool:
+        return bool(self._claims)
+
     def is_crowded(self, sequence: Sequence, start: int) -> bool:
         """Whether so many wait for the slots that it would need that it is better left in the queue."""
         tiles = sequence.tiles_within(start, start + self._limits.max_num_batched_tokens)
@@ -95,20 +99,15 @@ class TileSlots:
             del self._claims[sequence]
         return uses
 
-    def assign(self) -> bool:
-        """Give out slots once a step's chunks are planned, and return whether anyone got one."""
-        for sequence in self._claims:
-            self._ask(sequence)
-        has_granted = False
-        while self._grant():
-            has_granted = True
-        return has_granted
-
     def plan_parts(self) -> list[TilePart]:
-        """The encoder's work for a step. Tiles take turns, part by part."""
+        """The encoder's work for a step whose chunks are all planned. Tiles take turns, part by part."""
         limits = self._limits.encoder
         if not self._claims or limits is None:
             return []
+        for sequence in self._claims:
+            self._ask(sequence)
+        while self._grant():
+            pass
         parts: list[TilePart] = []
         work = 0
         for slot in list(self._slots):
