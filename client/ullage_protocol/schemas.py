@@ -15,7 +15,7 @@ _MOST_SUBSCHEMAS = MAX_GRAMMAR_CHARACTERS // len("{},")  # a schema with more is
 
 # The first line of a grammar that the gateway wrote. Its errors are about the schemas in it, by their titles.
 TOOL_GRAMMAR_HEADER = "// tools\n"
-OR_TEXT_GRAMMAR_HEADER = TOOL_GRAMMAR_HEADER + "// or text\n"  # it constrains calls, and nothing else
+OR_TEXT_GRAMMAR_HEADER = TOOL_GRAMMAR_HEADER + "// or text\n"  # see `StructuredOutput.allows_text`
 
 DEFINITIONS = frozenset({"$defs", "definitions"})
 HOLD_NAMED_SCHEMAS = DEFINITIONS | {"properties", "patternProperties"}

@@ -16,7 +16,7 @@ import msgspec
 
 from ullage_protocol.errors import InvalidRequestError
 from ullage_protocol.json_limits import MAX_JSON_VALUES, parse_json, shown
-from ullage_protocol.schemas import constraining_part
+from ullage_protocol.schemas import OR_TEXT_GRAMMAR_HEADER, TOOL_GRAMMAR_HEADER, constraining_part
 
 
 class ModelLimits(Protocol):
@@ -237,6 +237,15 @@ class StructuredOutput(msgspec.Struct, frozen=True):
 
     kind: Literal["json", "regex", "choice", "grammar"]
     source: str
+
+    @property
+    def is_for_tools(self) -> bool:
+        return self.kind == "grammar" and self.source.startswith(TOOL_GRAMMAR_HEADER)
+
+    @property
+    def allows_text(self) -> bool:
+        """It constrains only the calls that the model chooses to make, and only as far as it compiles."""
+        return self.kind == "grammar" and self.source.startswith(OR_TEXT_GRAMMAR_HEADER)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Whatever a grammar of calls allows, the parser reads as calls that fit their schemas."""
 
+import json
 import re
 from contextlib import suppress
 from functools import cache
@@ -18,6 +19,8 @@ from ullage.grammars.matchers import Grammars, Matchers
 from ullage.grammars.translation import check_grammar
 from ullage_client.gateway.bodies import Function
 from ullage_client.gateway.errors import FieldError
+from ullage_client.gateway.tools import schema_shapes
+from ullage_client.gateway.tools.allowance import MAX_STEPS
 from ullage_client.gateway.tools.call_grammar import call_grammar
 from ullage_client.gateway.tools.choice import ToolUse
 from ullage_protocol.replies.reply_format import ReplyFormat
@@ -165,7 +168,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_place(name):
     grammar = forcing(functions_of({"f": record(tags={"type": "array", "uniqueItems": True})}), name)
     problem = check_grammar(StructuredOutput("grammar", grammar), lambda: None).problem
     assert problem.startswith("The schema of `tags` in tool `f` does not compile. `uniqueItems`")
-    with pytest.raises(FieldError, match="strict for at most 65536"):
+    with pytest.raises(FieldError, match="forced for at most 65536"):
         forcing(functions_of({"f": record(**{f"p{n}": DIGIT for n in range(5000)})}), name)
 
 
@@ -184,6 +187,103 @@ def test_one_large_definition_cannot_be_made_to_cost_its_size_for_every_referenc
     schema = record([], **{f"p{n}": {"$ref": "#/$defs/a"} for n in range(200)}) | shared
     with pytest.raises(FieldError, match="or more"):
         forcing(functions_of({"f": schema}), "qwen3_xml")
+
+
+def reference(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """The schemas that have been looked at, each time."""
+    seen, look = [], schema_shapes.constraints_of
+    monkeypatch.setattr(schema_shapes, "constraints_of", lambda schema: seen.append(schema) or look(schema))
+    return seen
+
+
+def test_a_definition_is_read_once_however_many_branches_and_arguments_reach_it(looks):
+    words = {"enum": ["7"] * 4000}
+    definitions = {"words": words, "any": {"anyOf": [reference("words") for _ in range(30)]}}
+    tools = {"f": record(a={"anyOf": [reference("any") for _ in range(300)]}) | {"$defs": definitions}}
+    forcing(functions_of(tools), "qwen3_xml")
+    assert len(looks) < 1000
+    looks.clear()
+    calls = read([FAMILIES["qwen3_xml"].write([("f", {"a": "7"})] * 20)], calls="qwen3_xml", tools=tools)[2]
+    assert calls == [("f", {"a": "7"})] * 20 and looks.count(words) == 1
+
+
+@pytest.mark.slow
+def test_all_of_a_requests_tools_share_one_allowance(looks):
+    chain = {str(n): reference(n + 1) for n in range(60)} | {"60": WORD}
+    schema = record(**{f"p{n}": reference(0) for n in range(50)}) | {"$defs": chain}
+    tools = {f"f{n}": schema for n in range(64)}
+    with pytest.raises(FieldError, match="steps or more"):
+        forcing(functions_of(tools), "qwen3_xml")
+    looks.clear()
+    text = FAMILIES["qwen3_xml"].write([(name, dict.fromkeys(schema["properties"], "7")) for name in tools])
+    calls = read([text], calls="qwen3_xml", tools=tools)[2]
+    assert (calls[0][1]["p0"], calls[-1][1]["p0"]) == ("7", 7) and len(looks) < MAX_STEPS + 1000
+
+
+def test_gemma_4_gives_each_nested_value_its_own_schema():
+    random, model = Random(0), Model("gemma4", True)
+
+    def schema_and_value(depth):
+        if not depth or (depth < 3 and random.random() < 0.3):
+            word = f"v{random.randrange(10**9)}"
+            return {"enum": [word]}, word
+        if depth < 3 and random.random() < 0.3:
+            items, item = schema_and_value(depth - 1)
+            return {"type": "array", "items": items}, [item]
+        members = {key: schema_and_value(depth - 1) for key in "abc"[: random.randint(1, 3)]}
+        return record(**{k: s for k, (s, _) in members.items()}), {k: v for k, (_, v) in members.items()}
+
+    for round in range(100):
+        schema, value = schema_and_value(3)
+        functions = functions_of({"f": schema})
+        grammar = forcing(functions, "gemma4")
+        assert all(word in grammar for word in re.findall(r"v\d+", json.dumps(value))), schema
+        if round < 3:
+            model.follow(functions, is_forced=True)
+            assert model.can_write(FAMILIES["gemma4"].write([("f", value)]))
+
+
+UNENFORCEABLE = {
+    "keywords": record(
+        n=DIGIT, tags={"type": "array", "uniqueItems": True}, id={"type": "integer", "not": {"const": 0}}
+    ),
+    "pattern": record(n=DIGIT, more=record([], word={"type": "string", "pattern": "(?=a)"})),
+    "branches": {"anyOf": [record(**{"$n": DIGIT}), record(m=DIGIT)]},
+    "long": record([], **{f"p{n}": {"const": "x" * 1000} for n in range(70)}),
+    "good": record(n=DIGIT),
+}
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "gemma4", "olmo3"])
+def test_a_strict_call_that_is_not_forced_is_constrained_as_far_as_it_can_be(name):
+    model, write = Model(name, True), FAMILIES[name].write
+    model.follow(functions_of(UNENFORCEABLE, strict=True))
+    for tool, arguments, is_allowed in [
+        ("keywords", {"n": 1, "tags": [], "id": 1}, True),
+        ("keywords", {"n": 0, "tags": [], "id": 1}, False),
+        ("pattern", {"n": 1, "more": {}}, True),
+        ("long", {}, True),
+        ("good", {"n": 1}, True),
+        ("good", {"n": 0}, False),
+    ]:
+        assert model.can_write(write([(tool, arguments)])) == is_allowed, (tool, arguments)
+    branch = write([("branches", {"$n" if name == "qwen3_xml" else "m": 1})])
+    assert model.can_write(branch.replace("{m:1}", '{"m": 1}'))  # Gemma 4 has JSON enforce the branches
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "llama3_json"])
+def test_strict_tools_that_do_not_fit_together_are_constrained_in_order(name):
+    tools = {f"f{n}": record(a={"const": f"<{n}>" + "x" * 9000}) for n in range(10)}
+    form = ReplyFormat(calls=name)
+    for or_json in (None, record(n=DIGIT)):
+        grammar = call_grammar(form, ToolUse(callable=functions_of(tools, strict=True)), or_json)
+        assert len(grammar) <= 65_536 and re.findall(r"<(\d)>", grammar) == list("012345")
+    assert not call_grammar(form, ToolUse(callable=functions_of({"f": UNENFORCEABLE["long"]}, strict=True)))
 
 
 @pytest.mark.parametrize("name", ["qwen3_xml", "gemma4", "olmo3"])
@@ -224,3 +324,4 @@ def test_a_malformed_schema_raises_nothing_but_a_refusal(name):
         assert read([FAMILIES[name].write([("f", {"a": "1"})])], calls=name, tools=tools)[3] == "tool_calls"
         with suppress(FieldError):
             forcing(functions_of(tools), name)
+        call_grammar(ReplyFormat(calls=name), ToolUse(callable=functions_of(tools, strict=True)))

@@ -95,3 +95,11 @@ def test_a_template_with_no_known_format_is_asked_for_hermes_calls_and_they_are_
     assert not handler(tools=TOOLS).prompts[0].spell_out_tools
     chat = handler(model(calls="internlm", is_asked_for_hermes=True), tools=TOOLS)
     assert "tool_calls" in whole(chat, reply(tagged("time", "{}"), "stop"))
+
+
+def test_an_earlier_thought_that_is_not_a_string_is_ignored():
+    def kept(**fields):
+        messages = [*HELLO, {"role": "assistant", "content": "a", **fields}, *HELLO]
+        return handler(messages=messages).prompts[0].messages[-2].get("reasoning_content")
+
+    assert kept(reasoning={"id": "x"}) is None and kept(reasoning_content=["x"], reasoning="So.") == "So."

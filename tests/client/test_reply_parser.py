@@ -9,6 +9,7 @@ import pytest
 from tests.support.native_replies import FAMILIES, QUOTE
 from tests.support.streams import chunkings, lines_run
 from ullage_client.gateway.replies.reply_parser import Expectations, ReplyParser
+from ullage_client.gateway.tools.schema_shapes import tool_schemas
 from ullage_protocol.parser_names import ToolCallParser
 from ullage_protocol.replies.call_formats import CALL_FORMATS, find_call_format
 from ullage_protocol.replies.reply_format import ReplyFormat
@@ -42,7 +43,9 @@ HERMES_CALL = FAMILIES["hermes"].write([("note", {"count": 1})])
 
 
 def read(chunks, reason="stop", state="undecided", tools=TOOLS, **form):
-    parser = ReplyParser(ReplyFormat(**{"splits_thoughts": True} | form), state, Expectations(tools=tools))
+    parser = ReplyParser(
+        ReplyFormat(**{"splits_thoughts": True} | form), state, Expectations(tools=tool_schemas(tools))
+    )
     whole, found = "".join(chunks), SimpleNamespace(thought="", content="", calls=[])
     for count, chunk in enumerate(chunks, 1):
         settled_length = parser.settled_length

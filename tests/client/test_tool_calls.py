@@ -12,6 +12,7 @@ from tests.support.native_replies import forcing
 from tests.support.streams import chunkings, lines_run
 from ullage_client.gateway.bodies import Function
 from ullage_client.gateway.replies.call_parser import CallParser
+from ullage_client.gateway.tools.schema_shapes import tool_schemas
 from ullage_protocol.replies.call_formats import CALL_FORMATS
 
 HERMES, LLAMA_3 = "hermes", "llama3_json"
@@ -37,7 +38,7 @@ def bare(name, arguments):
 
 
 def read(tool_format, chunks, interrupted=False):
-    parser = CallParser(CALL_FORMATS[tool_format], {"weather": {}, "time": {}})
+    parser = CallParser(CALL_FORMATS[tool_format], tool_schemas({"weather": {}, "time": {}}))
     whole_text, content, calls = "".join(chunks), "", []
     for position, chunk in enumerate(chunks, 1):
         parser.feed(chunk)

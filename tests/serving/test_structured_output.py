@@ -18,6 +18,7 @@ from ullage.grammars.matchers import Grammars
 from ullage.grammars.translation import check_grammar
 from ullage.messages.errors import InvalidRequestError
 from ullage.messages.requests import SamplingParams
+from ullage_protocol.schemas import OR_TEXT_GRAMMAR_HEADER
 from ullage_protocol.value_types import StructuredOutput
 
 ENGINE_SETTINGS = {"max_model_len": 128, "num_gpu_blocks_override": 8, "step_timeout_seconds": 2}
@@ -52,6 +53,12 @@ def test_json_follows_its_schema(served):
     assert len(replies) == 4
     for reply in replies:
         jsonschema.validate(json.loads(reply), SCHEMA)
+
+
+def test_a_grammar_for_calls_that_are_not_forced_is_left_out_if_it_does_not_compile(served):
+    sampling = {"temperature": 3.0, "seed": 1, "max_tokens": 4}
+    broken = options("grammar", OR_TEXT_GRAMMAR_HEADER + "start: missing", **sampling)
+    assert served.answer("go", **broken).token_ids == served.answer("go", **sampling).token_ids
 
 
 def test_every_choice_and_nothing_else_can_be_given(served):

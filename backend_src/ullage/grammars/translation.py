@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from, regex_to_lark
 from msgspec import Raw, Struct, json
 
 from ullage.grammars.matchers import NO_TOKEN_FITS, parser_limits
 from ullage.grammars.refusals import blame_keyword, plain_reason
-from ullage_protocol.schemas import TOOL_GRAMMAR_HEADER, Schema
+from ullage_protocol.schemas import Schema
 from ullage_protocol.value_types import StructuredOutput
 
 # With free whitespace, a small model can pad a JSON reply until it runs out of tokens.
@@ -16,7 +17,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 # Forcing tokenises a grammar's fixed text ahead of the model. That is unbounded work, and where the text
 # spells a special token it demands that token and then refuses it.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
-_SCHEMA_RULE = re.compile(r"^\w+: %json (.+)$", re.MULTILINE)
+_SCHEMA_RULE = re.compile(r"^(\w+: %json )(.+)$", re.MULTILINE)
 
 
 class CompileResult(Struct, frozen=True):
@@ -33,11 +34,7 @@ class _SchemaGrammar(Struct):
 
 
 def field_name(structure: StructuredOutput) -> str:
-    return "`tools`" if _is_for_tools(structure) else f"structured_outputs.{structure.kind}"
-
-
-def _is_for_tools(structure: StructuredOutput) -> bool:
-    return structure.kind == "grammar" and structure.source.startswith(TOOL_GRAMMAR_HEADER)
+    return "`tools`" if structure.is_for_tools else f"structured_outputs.{structure.kind}"
 
 
 def _as_lark(structure: StructuredOutput) -> str:
@@ -64,7 +61,8 @@ def check_grammar(structure: StructuredOutput, on_refusal: Callable[[], object])
         return CompileResult(problem=f"{field} cannot be read: {error!s:.500}")
     if error_text := _error_in(grammar):
         on_refusal()
-        return CompileResult(problem=_explain(structure, error_text))
+        if not structure.allows_text or _error_in(grammar := _SCHEMA_RULE.sub(_loosened, grammar)):
+            return CompileResult(problem=_explain(structure, error_text))
     # Other errors of this mask may be the stand-in tokenizer's: it has none of the model's special tokens.
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=parser_limits())
     matcher.compute_bitmask()
@@ -81,11 +79,22 @@ def _error_in_schema(schema: Schema) -> str:
     return _error_in(f"start: %json {json.encode(schema).decode()}")
 
 
+def _loosened(rule: re.Match[str]) -> str:
+    """A schema that does not compile gives way to any object, or to any value."""
+    if not _error_in(f"start: %json {rule[2]}"):
+        return rule[0]
+    is_object = False
+    with suppress(ValueError):
+        is_object = json.decode(rule[2], type=Schema).get("type") == "object"
+    schema = {"x-guidance": _JSON_STYLE} | ({"type": "object"} if is_object else {})
+    return rule[1] + json.encode(schema).decode()
+
+
 def _explain(structure: StructuredOutput, error: str) -> str:
     for name, schema in _named_schemas(structure):
         if _error_in_schema(schema) and (blame := blame_keyword(schema, _error_in_schema)):
             return f"The schema{name} does not compile. {blame}."
-    if structure.kind == "grammar" and not _is_for_tools(structure):
+    if structure.kind == "grammar" and not structure.is_for_tools:
         position = re.match(r"(?:at )?(\d+)\(", error)
         place = f" at line {position[1]}" if position and _as_lark(structure) == structure.source else ""
         return f"{field_name(structure)} does not compile{place}: {plain_reason(error)}."
@@ -96,8 +105,8 @@ def _named_schemas(structure: StructuredOutput) -> list[tuple[str, Schema]]:
     try:
         if structure.kind == "json":
             return [("", json.decode(structure.source, type=Schema))]
-        sources = _SCHEMA_RULE.findall(structure.source) if _is_for_tools(structure) else []
-        schemas = [json.decode(source, type=Schema) for source in sources]
+        sources = _SCHEMA_RULE.findall(structure.source) if structure.is_for_tools else []
+        schemas = [json.decode(source, type=Schema) for _, source in sources]
     except ValueError:
         return []
     return [(f" of {schema['title']}" if "title" in schema else "", schema) for schema in schemas]

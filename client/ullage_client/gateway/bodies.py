@@ -124,8 +124,8 @@ class Message(Struct):
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None  # the older form of one tool call
     refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None  # the older name
+    reasoning: Any = None  # ignored unless it is a string: some clients keep other servers' objects here
+    reasoning_content: Any = None  # the older name
 
 
 class Function(Struct, omit_defaults=True):

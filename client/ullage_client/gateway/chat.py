@@ -15,6 +15,7 @@ from ullage_client.gateway.replies.call_parser import CallPiece
 from ullage_client.gateway.replies.reply_parser import Expectations, ReplyDelta, ReplyParser
 from ullage_client.gateway.tools.call_grammar import call_grammar
 from ullage_client.gateway.tools.choice import ToolUse, choose_tools
+from ullage_client.gateway.tools.schema_shapes import tool_schemas
 from ullage_client.replies import Model, Reply, Sample
 from ullage_client.requests import Chat, Prompt
 
@@ -58,7 +59,7 @@ class ChatHandler:
         if body.logprobs:
             self.options["logprobs"] = body.top_logprobs or 0
         self._expected = Expectations(
-            tools={function.name: function.parameters or {} for function in use.callable},
+            tools=tool_schemas({function.name: function.parameters or {} for function in use.callable}),
             must_call=use.is_forced,
             may_call_several=use.may_call_several,
             answers_in_json=bool(self.options.get("structured_outputs")) and not use.is_forced,
@@ -120,9 +121,8 @@ class ChatHandler:
             raise FieldError("tools", "With `tools`, the only constraint on the output is `response_format`.")
         if use.needs_grammar or constraint:
             or_json = constraint.get("json", {"type": "object"}) if constraint else None
-            self.options["structured_outputs"] = {
-                "grammar": call_grammar(self._model.reply_format, use, or_json)
-            }
+            if grammar := call_grammar(self._model.reply_format, use, or_json):
+                self.options["structured_outputs"] = {"grammar": grammar}
 
     def _new_choice(self, reply: Reply) -> _Choice:
         state = (reply.prompt and reply.prompt.thought) or "undecided"

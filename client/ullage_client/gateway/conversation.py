@@ -34,7 +34,8 @@ def read_conversation(messages: list[Message]) -> tuple[list[JsonObject], list[b
         }
         if message.name:
             turn["name"] = message.name
-        if thought := message.reasoning_content or message.reasoning:
+        thoughts = (message.reasoning_content, message.reasoning)
+        if thought := next((each for each in thoughts if each and isinstance(each, str)), None):
             turn["reasoning_content"] = thought
         if message.tool_call_id:
             turn["tool_call_id"] = message.tool_call_id

@@ -10,6 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
+from msgspec.structs import replace
+
+from ullage.messages.errors import InvalidRequestError
 from ullage.messages.requests import Request
 from ullage.serving.admission.footprints import Screened
 from ullage.serving.admission.input_processor import AdmittedRequest, InputProcessor
@@ -34,8 +37,14 @@ class AdmissionLanes:
         return self._processor.screen(request)
 
     async def admit(self, request: Request, screened: Screened) -> AdmittedRequest:
-        structure = request.sampling.structured_outputs
-        grammar = await self._compile(structure) if structure else None
+        grammar = None
+        if structure := request.sampling.structured_outputs:
+            try:
+                grammar = await self._compile(structure)
+            except InvalidRequestError:
+                if not structure.allows_text:
+                    raise
+                request = replace(request, sampling=replace(request.sampling, structured_outputs=None))
         by_size = self._requests[bisect_left(_REQUEST_LANE_BYTES, screened.input_bytes)]
         lane = self._images if request.images else by_size
         return await lane.run(partial(self._processor.admit, grammar=grammar), request)

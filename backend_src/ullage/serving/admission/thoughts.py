@@ -11,7 +11,6 @@ from ullage.serving.tokenizer import Tokenizer
 from ullage_protocol.replies.reply_format import ReplyFormat
 from ullage_protocol.replies.thought_formats import THOUGHT_FORMATS, ThoughtFormat, ThoughtState
 from ullage_protocol.replies.thought_splitter import ThoughtSplitter
-from ullage_protocol.schemas import OR_TEXT_GRAMMAR_HEADER, TOOL_GRAMMAR_HEADER
 
 _TAIL_TOKENS = 64  # enough of a prompt to hold any tag, even at a byte to a token
 _SHARED_TAG_CHARACTERS = len("<t")  # with which both <think> and <tool_call> begin
@@ -50,7 +49,7 @@ class ThoughtPlanner:
         if chat and chat.continue_final_message:
             state = _state_in_final_message(text, chat, form)
 
-        conforms = structure and not structure.source.startswith(OR_TEXT_GRAMMAR_HEADER)
+        conforms = structure and not structure.allows_text
         if budget is None and not self._splits and (conforms or not structure):
             # Programs expect all of such a model's constrained text to conform, so it is given no thought.
             if structure and chat and state == "open":
@@ -61,7 +60,7 @@ class ThoughtPlanner:
             return ThoughtPlan("closed")  # plain text goes on as plain text
         if state == "closed" or (budget is None and not structure):
             return ThoughtPlan(state, form)
-        if form.message_opening and not (structure and structure.source.startswith(TOOL_GRAMMAR_HEADER)):
+        if form.message_opening and not (structure and structure.is_for_tools):
             answer = _continuation(form.answer_openings[0], self._tokenizer)
             rule = replace(rule, first_bridges=(answer,), later_bridges=(rule.later_bridges[0] + answer,))
         return ThoughtPlan(state, form, replace(rule, state=state, budget=budget))

@@ -6,7 +6,6 @@ from ullage.messages.requests import Chat, Request
 from ullage.serving.output.stop_strings import StopAutomaton
 from ullage.serving.tokenizer import Tokenizer
 from ullage_protocol.replies.thought_formats import ThoughtFormat
-from ullage_protocol.schemas import OR_TEXT_GRAMMAR_HEADER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +23,7 @@ def text_rules(request: Request, tokenizer: Tokenizer, thoughts: ThoughtFormat |
     kept = frozenset(chat.keep_special_tokens if chat else ())
     tags = " ".join(thoughts.tags) if thoughts else ""
     specials = tokenizer.special_spellings.items() if kept or tags or sampling.stop else ()
-    constrains_text = structure and not structure.source.startswith(OR_TEXT_GRAMMAR_HEADER)
+    constrains_text = structure and not structure.allows_text
     return TextRules(
         # A grammar has counted the first token's space as a part of the reply.
         starts_text=bool(chat and not chat.continue_final_message and not constrains_text),

@@ -9,15 +9,8 @@ import msgspec
 
 from ullage_client.gateway.replies.lenient_json import JsonRewriter, rewritten
 from ullage_client.gateway.replies.markers import ARGUMENT_NAME, markers, tags_in
-from ullage_client.gateway.tools.schema_shapes import (
-    constraints_of,
-    json_type,
-    json_types,
-    raw_string,
-    resolved,
-)
+from ullage_client.gateway.tools.schema_shapes import ToolSchema, json_type
 from ullage_protocol.replies.call_formats import CallFormat, JsonArguments, PythonArguments, TaggedArguments
-from ullage_protocol.schemas import Schema
 
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
@@ -41,7 +34,7 @@ def first_character(form: CallFormat) -> str:
     return "(" if isinstance(form.arguments, PythonArguments) else "{"
 
 
-def argument_reader(form: CallFormat, parameters: Schema) -> ArgumentReader:
+def argument_reader(form: CallFormat, parameters: ToolSchema) -> ArgumentReader:
     match form.arguments:
         case TaggedArguments() as syntax:
             return _TaggedReader(syntax, form.tail, parameters)
@@ -120,10 +113,10 @@ class _RawStringReader(JsonReader):
 class _TaggedReader:
     """A string is streamed. Any other value is held until it ends, and then read as its schema says."""
 
-    def __init__(self, syntax: TaggedArguments, tail: str, parameters: Schema) -> None:
+    def __init__(self, syntax: TaggedArguments, tail: str, parameters: ToolSchema) -> None:
         self.is_whole = False
         self._syntax = syntax
-        self._root = parameters
+        self._parameters = parameters
         ends = tags_in(tail)
         self._keys_or_ends = markers(syntax.key, *ends, name=ARGUMENT_NAME)
         # A value may hold its own closing tag, as XML does. Models that pad values can forget the tag.
@@ -165,10 +158,8 @@ class _TaggedReader:
 
     def _begin_value(self, key: str) -> None:
         self._output.append(f'{", " * self._has_member}"{_escaped(key)}": ')
-        members = constraints_of(resolved(self._root, self._root))
-        properties, schema = members.get("properties"), members.get("additionalProperties")
-        schema = properties.get(key, schema) if isinstance(properties, dict) else schema
-        self._types, self._is_raw = json_types(schema, self._root), bool(raw_string(schema, self._root))
+        shape = self._parameters.argument(key)
+        self._types, self._is_raw = shape.types, shape.string is not None
         self._place, self._has_member, self._is_streaming = "padding", True, False
 
     def _add_to_value(self, text: str) -> None:

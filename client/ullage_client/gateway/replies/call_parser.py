@@ -16,8 +16,8 @@ from ullage_client.gateway.replies.argument_readers import (
 )
 from ullage_client.gateway.replies.lenient_json import JsonRewriter, rewritten
 from ullage_client.gateway.replies.markers import Markers, markers, tags_in
+from ullage_client.gateway.tools.schema_shapes import ToolSchema
 from ullage_protocol.replies.call_formats import CallFormat, JsonCall
-from ullage_protocol.schemas import Schema
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _SPACE = re.compile(r"\s+")
@@ -47,7 +47,7 @@ class CallParser:
     pieces then join to valid JSON.
     """
 
-    def __init__(self, form: CallFormat, tools: Mapping[str, Schema]) -> None:
+    def __init__(self, form: CallFormat, tools: Mapping[str, ToolSchema]) -> None:
         self.whole_count = 0
         self.cut_short = False  # the reply ended inside a call
         self.settled_length = 0  # of the text that is known to be content or markup

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from ullage_client.gateway.replies.call_parser import CallParser, CallPiece, ContentPiece
+from ullage_client.gateway.tools.schema_shapes import ToolSchema
 from ullage_protocol.replies.reply_format import ReplyFormat
 from ullage_protocol.replies.thought_formats import THOUGHT_FORMATS, ThoughtState
 from ullage_protocol.replies.thought_splitter import Part, ThoughtSplitter
-from ullage_protocol.schemas import Schema
 
 # "length" is any reply that was cut short, since clients take the other two for whole ones.
 Ending = Literal["stop", "length", "tool_calls"]
@@ -19,7 +19,7 @@ Ending = Literal["stop", "length", "tool_calls"]
 class Expectations(Struct, frozen=True, kw_only=True):
     """What a request says about its replies."""
 
-    tools: Mapping[str, Schema] = {}  # the parameters of those that may be called, by name
+    tools: Mapping[str, ToolSchema] = {}  # the parameters of those that may be called, by name
     must_call: bool = False
     may_call_several: bool = True
     answers_in_json: bool = False  # under a grammar of calls or JSON, which the backend cannot check

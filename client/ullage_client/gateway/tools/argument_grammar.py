@@ -9,40 +9,38 @@ from ullage_client.gateway.replies.markers import ARGUMENT_NAME, tags_in
 from ullage_client.gateway.tools.lark import Lark, quoted, standalone
 from ullage_client.gateway.tools.schema_shapes import (
     ArrayShape,
+    BySchema,
     ObjectShape,
     StringShape,
+    ToolSchema,
     constraints_of,
-    json_types,
-    raw_string,
-    resolved,
-    shaped,
 )
 from ullage_protocol.replies.call_formats import CallFormat, JsonArguments, PythonArguments, TaggedArguments
-from ullage_protocol.schemas import Schema
 
 _BARE_KEY = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"
+_ANY_KEY = r"""[^\x00-\x20"'<>\\][^\x00-\x1f"'<>\\]{0,63}"""
 _ANY_VALUE = {
     "anyOf": [{"type": name} for name in ("string", "number", "boolean", "null", "array", "object")]
 }
 
 
-def argument_grammar(lark: Lark, form: CallFormat, schema: Schema, title: str) -> str:
+def argument_grammar(lark: Lark, form: CallFormat, tool: ToolSchema, title: str) -> str:
     match form.arguments:
         case TaggedArguments() as syntax:
-            return _Tagged(lark, schema, title, syntax, form.tail).arguments()
+            return _Tagged(lark, tool, title, syntax, form.tail).arguments()
         case PythonArguments():
-            return f'"(" {_Python(lark, schema, title).arguments()} ")"'
+            return f'"(" {_Python(lark, tool, title).arguments()} ")"'
         case JsonArguments(quote) if quote:
-            return _RawStrings(lark, schema, title, quote).value(schema)
-    return lark.json(schema, title)
+            return _RawStrings(lark, tool, title, quote).value(tool.root)
+    return lark.json(tool.root, title)
 
 
 class _Syntax:
     separator = ""
 
-    def __init__(self, lark: Lark, root: Schema, title: str) -> None:
+    def __init__(self, lark: Lark, tool: ToolSchema, title: str) -> None:
         self._lark = lark
-        self._root = root
+        self._tool = tool
         self._title = title
 
     def member(self, key: str | None, schema: Any) -> str:
@@ -50,10 +48,10 @@ class _Syntax:
         raise NotImplementedError
 
     def arguments(self) -> str:
-        root = self._root
+        root = self._tool.root
         if "$ref" in root:
-            root = resolved({key: value for key, value in root.items() if key != "type"}, root)
-        if (shape := shaped(root, ObjectShape)) is None:
+            root = self._tool.resolved({key: value for key, value in root.items() if key != "type"})
+        if (shape := self._tool.shaped(root, ObjectShape)) is None:
             raise FieldError(
                 "tools",
                 f"This model writes each argument by itself, so the schema of {self._title} can be enforced "
@@ -70,6 +68,7 @@ class _Syntax:
         if not schemas and shape.additional_properties is not False:
             member = self._lark.rule(self.member(None, shape.additional_properties))
             return f"({member} ({separator} {member})*)?"
+        self._tool.allowance.spend(len(schemas))
         written, may_be_empty = "", True  # `written` has at least one member
         for key in sorted(schemas, key=str.lower) if sort else schemas:
             if schemas[key] is False and key not in required:
@@ -83,13 +82,14 @@ class _Syntax:
 
     def _json(self, schema: Any, key: str | None) -> str:
         title = f"`{key}` in {self._title}" if key else self._title
-        return self._lark.json(standalone(schema, self._root), title)
+        return self._lark.json(standalone(schema, self._tool), title)
 
     def _raw_text(self, shape: StringShape, excluded: list[str]) -> str:
         if shape.choices is None:
             most = "" if shape.max_length is None else shape.max_length
             is_free = not shape.min_length and shape.max_length is None
             return self._lark.text_without(excluded, "*" if is_free else f"{{{shape.min_length},{most}}}")
+        self._tool.allowance.spend(len(shape.choices), scanned=sum(map(len, shape.choices)))
         if not (choices := [each for each in shape.choices if not any(tag in each for tag in excluded)]):
             raise FieldError(
                 "tools", f"The schema of {self._title} has a string that this model cannot write."
@@ -98,8 +98,8 @@ class _Syntax:
 
 
 class _Tagged(_Syntax):
-    def __init__(self, lark: Lark, root: Schema, title: str, syntax: TaggedArguments, tail: str) -> None:
-        super().__init__(lark, root, title)
+    def __init__(self, lark: Lark, tool: ToolSchema, title: str, syntax: TaggedArguments, tail: str) -> None:
+        super().__init__(lark, tool, title)
         self._syntax = syntax
         self._value_ends = [syntax.closing.strip()]
         if syntax.padding:
@@ -112,17 +112,16 @@ class _Tagged(_Syntax):
                 "tools", f"This model cannot write the argument {key[:100]!r} of {self._title}. Rename it."
             )
         before, _, after = syntax.key.partition("NAME")
-        name = f"/{_BARE_KEY}/" if key is None else quoted(key)
+        name = f"/{_ANY_KEY}/" if key is None else quoted(key)
         head, closing = (
             f"{lark.markup(before)} {name} {lark.markup(after + syntax.padding)}",
             syntax.padding + syntax.closing,
         )
-        shape = raw_string(schema, self._root) if schema is False or constraints_of(schema) else StringShape()
+        value = self._tool.value(schema)
+        shape = value.string if schema is False or constraints_of(schema) else StringShape()
         if shape is None:
             return f"{head} {self._json(schema, key)} {lark.markup(closing)}"
-        text = self._raw_text(shape, self._value_ends) + ' | "null"' * (
-            "null" in json_types(schema, self._root)
-        )
+        text = self._raw_text(shape, self._value_ends) + ' | "null"' * ("null" in value.types)
         return f"{head} {lark.text_before(text, closing)}"
 
 
@@ -136,35 +135,36 @@ class _Python(_Syntax):
 class _RawStrings(_Syntax):
     separator = ","
 
-    def __init__(self, lark: Lark, root: Schema, title: str, quote: str) -> None:
-        super().__init__(lark, root, title)
+    def __init__(self, lark: Lark, tool: ToolSchema, title: str, quote: str) -> None:
+        super().__init__(lark, tool, title)
         self._quote = quote
-        self._rules: dict[int, str] = {}  # by the identity of a schema, which may hold itself
+        self._rules: BySchema[str] = BySchema()  # a schema may hold itself
 
     def member(self, key: str | None, schema: Any) -> str:
         return f'{_key(key)} ":" {self.value(schema, key)}'
 
     def value(self, schema: Any, key: str | None = None) -> str:
-        schema = resolved(schema, self._root)
+        schema = self._tool.resolved(schema)
         if schema is True or (isinstance(schema, dict) and not constraints_of(schema)):
             schema = _ANY_VALUE
-        if id(schema) not in self._rules:
-            name = self._rules[id(schema)] = self._lark.new_name()
+        if schema not in self._rules:
+            name = self._rules[schema] = self._lark.new_name()
             self._lark.define(name, " | ".join(self._alternatives(schema, key)))
-        return self._rules[id(schema)]
+        return self._rules[schema]
 
     def _alternatives(self, schema: Any, key: str | None) -> Iterator[str]:
-        lark, keywords, types = self._lark, constraints_of(schema), json_types(schema, self._root)
+        lark, keywords, value = self._lark, constraints_of(schema), self._tool.value(schema)
+        types = value.types
         kind = next(iter(types - {"null"})) if len(types - {"null"}) == 1 else None
         if keywords.keys() == {"anyOf"} and isinstance(branches := keywords["anyOf"], list) and branches:
             yield from (self.value(branch, key) for branch in branches)
             return
-        if string := raw_string(schema, self._root):
+        if string := value.string:
             text = lark.text_before(self._raw_text(string, [self._quote]), self._quote)
             yield f"{lark.markup(self._quote)} {text}"
-        elif kind == "object" and (members := shaped(schema, ObjectShape)):
+        elif kind == "object" and (members := self._tool.shaped(schema, ObjectShape)):
             yield f'"{{" {self._members(members, sort=True)} "}}"'
-        elif kind == "array" and (array := shaped(schema, ArrayShape)) and _has_room(array):
+        elif kind == "array" and (array := self._tool.shaped(schema, ArrayShape)) and _has_room(array):
             item, most = self.value(array.items, key), "" if array.max_items is None else array.max_items - 1
             others = f'("," {item}){{{max(array.min_items - 1, 0)},{most}}}' if most != 0 else ""
             yield f'"[" ({item} {others}){"" if array.min_items else "?"} "]"'
@@ -183,5 +183,5 @@ def _has_room(array: ArrayShape) -> bool:
 
 def _key(key: str | None) -> str:
     if key is None:
-        return f"/{_BARE_KEY}/"
+        return f'/{_BARE_KEY}|"{_ANY_KEY}"/'
     return quoted(key if re.fullmatch(_BARE_KEY, key) else quoted(key))

@@ -13,9 +13,12 @@ class ToolUse(Struct, frozen=True, kw_only=True):
     may_call_several: bool = True
 
     @property
+    def is_narrowed(self) -> bool:
+        return len(self.callable) < len(self.shown)
+
+    @property
     def needs_grammar(self) -> bool:
-        is_narrowed = len(self.callable) < len(self.shown)
-        return self.is_forced or is_narrowed or any(function.strict for function in self.callable)
+        return self.is_forced or self.is_narrowed or any(function.strict for function in self.callable)
 
 
 def choose_tools(tools: list[Tool], choice: ToolChoice | None, *, parallel: bool) -> ToolUse:

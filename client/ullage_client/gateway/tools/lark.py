@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from ullage_client.gateway.errors import FieldError
+from ullage_client.gateway.tools.schema_shapes import ToolSchema
 from ullage_protocol.schemas import (
     MAX_GRAMMAR_CHARACTERS,
     OR_TEXT_GRAMMAR_HEADER,
@@ -20,10 +22,9 @@ from ullage_protocol.schemas import (
 )
 
 # Free whitespace lets a weak model pad for ever.
-_FIXED_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # After a tag, llguidance sees at once that the negation of this is empty. With `.*` it tries every length.
 _ANY_BYTES = r"~/[^\s\S]/"
-_MAX_REPEATED_CHARACTERS = 16 * MAX_GRAMMAR_CHARACTERS  # a rule that is shared still took work each time
 
 
 class Lark:
@@ -35,11 +36,30 @@ class Lark:
         self._names: dict[str, str] = {}  # by the rule's body
         self._lines: list[str] = []
         self._length = len(OR_TEXT_GRAMMAR_HEADER)
-        self._name_count = self._repeated_length = 0
+        self._name_count = 0
+        self._is_lenient = False
 
     def grammar(self, start: str, header: str = TOOL_GRAMMAR_HEADER) -> str:
         self.define("start", start)
         return header + "\n".join(self._lines)
+
+    def attempt(self, write: Callable[[], str], room: int) -> tuple[str, int] | None:
+        """An expression that is wanted but not needed, and how much of `room` its rules took.
+
+        Its schemas' unsupported keywords are ignored. If it cannot be written, it leaves nothing behind.
+        """
+        line_count, name_count, length = len(self._lines), len(self._names), self._length
+        self._is_lenient = True
+        with suppress(FieldError):
+            expression = write()
+            if (used := self._length - length + len(expression)) <= room:
+                self._is_lenient = False
+                return expression, used
+        self._is_lenient, self._length = False, length
+        del self._lines[line_count:]
+        while len(self._names) > name_count:
+            self._names.popitem()
+        return None
 
     def new_name(self, prefix: str = "r") -> str:
         self._name_count += 1
@@ -55,10 +75,6 @@ class Lark:
         if body not in self._names:
             self._names[body] = self.new_name(prefix)
             self.define(self._names[body], body)
-        else:
-            self._repeated_length += len(body)
-            if self._repeated_length > _MAX_REPEATED_CHARACTERS:
-                raise too_large(self._repeated_length)
         return self._names[body]
 
     def terminal(self, body: str) -> str:
@@ -81,7 +97,8 @@ class Lark:
 
     def json(self, schema: Schema, title: str) -> str:
         """If the schema is refused, the error calls it by `title`."""
-        titled = schema | _FIXED_SPACING | {"title": title}
+        options = _FIXED_SPACING | ({"lenient": True} if self._is_lenient else {})
+        titled = schema | {"x-guidance": options, "title": title}
         return self.rule(f"%json {json.dumps(titled, separators=(',', ':'))}")
 
 
@@ -89,16 +106,18 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark takes no raw DEL
 
 
-def standalone(part: Any, root: Schema) -> Schema:
-    """A copy of a part of `root`, with all that it refers to as its own definitions."""
+def standalone(part: Any, tool: ToolSchema) -> Schema:
+    """A copy of a part of a tool's schema, with all that it refers to as its own definitions."""
     result: Schema = msgspec.to_builtins(part) if isinstance(part, dict) else {"allOf": [part]}
     definitions: dict[str, Any] = {}
     names: dict[Place, str] = {}
     unread, length = [result], 0
     while unread:
+        # It is read in Python, and may be nothing but small schemas.
+        tool.allowance.spend(len(msgspec.json.encode(unread[-1])) // len('{"a":{}}'))
         for _, schema in list(subschemas(unread.pop(), follow_references=False)):
             place = referenced_place(schema)
-            if not (place or schema.get("$ref") == "#") or (target := value_at(root, place)) is None:
+            if not (place or schema.get("$ref") == "#") or (target := value_at(tool.root, place)) is None:
                 continue
             if place not in names:
                 names[place] = f"{len(names)}{re.sub('[^A-Za-z]', '', place[-1] if place else '')}"
@@ -115,6 +134,6 @@ def too_large(length: int) -> FieldError:
     return FieldError(
         "tools",
         f"Without their descriptions, the schemas in `tools` come to {length} characters or more, but calls "
-        f"can be forced or strict for at most {MAX_GRAMMAR_CHARACTERS}. Send fewer tools, or name one in "
+        f"can be forced for at most {MAX_GRAMMAR_CHARACTERS}. Send fewer tools, or name one in "
         "`tool_choice`.",
     )
