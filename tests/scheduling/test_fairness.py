@@ -292,14 +292,26 @@ def test_a_tile_that_spans_many_chunks_is_encoded_once_and_stalls_no_reply():
     assert reply.token_steps[-1] - reply.token_steps[0] == 199
 
 
-def test_a_small_picture_and_a_text_prompt_pass_a_crowd_of_large_pictures():
+@pytest.mark.parametrize(("length", "most_steps"), [(200, 15), (430, 17)])
+def test_a_small_picture_and_a_text_prompt_pass_a_crowd_of_large_pictures(length, most_steps):
+    """The small picture has six parts, and takes turns with a large one."""
     engine = Engine(slots=8)
     for index in range(30):
         engine.submit(420, tiles=(picture(str(index)),))
     engine.step(5)
-    small, text = engine.submit(200, tiles=(picture("small", side=8),)), engine.submit(300)
+    small, text = engine.submit(length, tiles=(picture("small", side=8),)), engine.submit(length + 70)
     engine.finish()
-    assert small.wait <= 2 * 6 + 3 and text.wait <= 2
+    assert small.wait <= most_steps and text.wait <= 3
+
+
+def test_a_short_text_passes_a_crowd_of_shorter_prompts_with_pictures():
+    engine = Engine(slots=8)
+    for index in range(30):
+        engine.submit(80, tiles=(picture(str(index), side=8),))
+    engine.step(5)
+    text = engine.submit(100)
+    engine.finish()
+    assert text.wait == 1
 
 
 def test_a_prompt_with_many_pictures_takes_turns_with_a_later_one():

@@ -132,7 +132,7 @@ class TinyVision:
 
 
 def save_tiny_vision(folder, family="idefics3", *, outer=None, text=None, **tower):
-    """A square tile is 16 tokens. A whole picture has a token for 8 by 8 pixels, and from 4 to 256 of them."""
+    """A square tile is 16 tokens. A whole picture has from 4 to 256, each of 8 by 8 pixels."""
     placeholder = "<IMG_CONTEXT>" if family == "internvl" else "<image>"
     tokenizer = byte_tokenizer()
     tokens = [token.replace("<image>", placeholder) for token in _IMAGE_TOKENS]

@@ -37,9 +37,7 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     """A vision transformer over the patches of a tile, which are then merged in squares into tokens."""
 
     family: VisionFamily
-    placeholder_id: (
-        int | None
-    )  # stands for an image, then for each of its tokens; None if the config omits it
+    placeholder_id: int | None  # stands for an image, then for its tokens; None if the config omits it
     video_placeholder_id: int | None = None
     tile_size: int = 0  # pixels a side; 0 if a tile is a whole picture
     dynamic_tiles: DynamicTiles | None = None

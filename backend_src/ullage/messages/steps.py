@@ -99,9 +99,7 @@ class StepPlan(Struct):
     chunks: list[Chunk] = field(default_factory=list)
     restores: list[StateCopy] = field(default_factory=list)  # before the chunks, which may reuse the pages
     saves: list[StateCopy] = field(default_factory=list)  # after the chunks
-    tile_parts: list[TilePart] = field(
-        default_factory=list
-    )  # after the chunks too, of which there may be none
+    tile_parts: list[TilePart] = field(default_factory=list)  # after the chunks too, if there are any
 
 
 class StepResult(Struct, frozen=True):

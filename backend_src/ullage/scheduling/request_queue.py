@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ullage.scheduling.sequence import Sequence
+from ullage.scheduling.tile_slots import TileSlots
 
 Rank = tuple[int, ...]  # lower goes first; it ends with the sequence's id, so no two are equal
 
@@ -23,6 +24,7 @@ class _Request:
     waiting: list[Sequence] = field(default_factory=list)  # oldest first; only the first is ranked
     running: dict[int, Sequence] = field(default_factory=dict)
     ranks: dict[Order, Rank] = field(default_factory=dict)
+    lane: int = 0
 
     def remove_waiting(self, sequence: Sequence) -> None:
         """A batch can have 32,768 samples, and they are aborted in any order."""
@@ -30,16 +32,20 @@ class _Request:
 
 
 class RequestQueue:
-    """No operation walks the waiting requests, so a step costs the same however many there are."""
+    """No operation walks the waiting requests, so a step costs the same however many there are.
 
-    def __init__(self, short_count: int, uncached_count: Callable[[Sequence], int]) -> None:
+    They wait in lanes, by what they need of the image encoder. A crowded lane holds up no other.
+    """
+
+    def __init__(self, short_count: int, uncached_count: Callable[[Sequence], int], tiles: TileSlots) -> None:
+        self._tiles = tiles
         self.running: dict[int, Sequence] = {}
         self.waiting: dict[int, Sequence] = {}
         self._short_count = short_count
         self._uncached_count = uncached_count
         self._requests: dict[Hashable, _Request] = {}
         self._with_several: dict[_Request, None] = {}  # those that run more than one sample
-        self._ranked: dict[Order, list[Rank]] = {order: [] for order in Order}
+        self._ranked: dict[Order, dict[int, list[Rank]]] = {order: {} for order in Order}  # then by lane
         self._changed: dict[_Request, None] = {}  # ranked again only when asked, as that hashes a prompt
 
     def add(self, sequence: Sequence) -> None:
@@ -66,7 +72,13 @@ class RequestQueue:
     def first_waiting(self, order: Order, passed: Container[int] = ()) -> Sequence | None:
         while self._changed:
             self._rank_again(self._changed.popitem()[0])
-        return next((self.waiting[rank[-1]] for rank in self._ranked[order] if rank[-1] not in passed), None)
+        firsts = (
+            next((rank for rank in ranks if rank[-1] not in passed), None)
+            for lane, ranks in self._ranked[order].items()
+            if ranks and (order is Order.AGE or not self._tiles.is_crowded(lane))
+        )
+        first = min(filter(None, firsts), default=None)
+        return self.waiting[first[-1]] if first else None
 
     def rank(self, sequence: Sequence, order: Order) -> Rank:
         """The rank of a running sequence, or of one that `first_waiting` has just returned."""
@@ -135,11 +147,16 @@ class RequestQueue:
 
     def _rank_again(self, request: _Request) -> None:
         for order, rank in request.ranks.items():
-            del self._ranked[order][bisect_left(self._ranked[order], rank)]
-        first = request.waiting[0] if request.waiting else None
-        request.ranks = self._ranks(first, self._uncached_count(first)) if first else {}
+            ranks = self._ranked[order][request.lane]
+            del ranks[bisect_left(ranks, rank)]
+        request.ranks = {}
+        if request.waiting:
+            first = request.waiting[0]
+            left_count = self._uncached_count(first)
+            request.ranks = self._ranks(first, left_count)
+            request.lane = self._tiles.lane(first, len(first.tokens) - left_count)
         for order, rank in request.ranks.items():
-            insort(self._ranked[order], rank)
+            insort(self._ranked[order].setdefault(request.lane, []), rank)
 
     def _ranks(self, sequence: Sequence, left_count: int) -> dict[Order, Rank]:
         sibling_count, is_long = self.sibling_count(sequence), left_count > self._short_count

@@ -44,7 +44,9 @@ class Scheduler:
         self._allocator = BlockAllocator(limits, pool, prefix_caching=policy.prefix_caching)
         self._tiles = TileSlots(limits)
         self._policy = policy
-        self._queue = RequestQueue(max(1, limits.max_num_batched_tokens // 2), self._uncached_count)
+        self._queue = RequestQueue(
+            max(1, limits.max_num_batched_tokens // 2), self._uncached_count, self._tiles
+        )
         self._running = self._queue.running
         self._fair_share = FairShare(limits, self._queue)
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
@@ -172,8 +174,6 @@ class Scheduler:
             and hit.block_count < len(keys)
             and self._can_share_later(sequence, keys, hit.block_count)
         ):
-            return Refusal.NOT_YET
-        if not overdue and self._tiles.is_crowded(sequence, hit.block_count * self._limits.block_size):
             return Refusal.NOT_YET
 
         # Leave a block for each running sequence, or the newcomer would be preempted straight away.

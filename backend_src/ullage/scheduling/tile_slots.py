@@ -45,14 +45,15 @@ class TileSlots:
     def has_claims(self) -> bool:
         return bool(self._claims)
 
-    def is_crowded(self, sequence: Sequence, start: int) -> bool:
-        """Whether so many wait for the slots that it would need that it is better left in the queue."""
+    def lane(self, sequence: Sequence, start: int) -> int:
+        """How many slots could hold the tile that its first chunk would reach, or 0 if there is none."""
         tiles = sequence.tiles_within(start, start + self._limits.max_num_batched_tokens)
-        if not tiles:
-            return False
-        choice_count = len(self._fitting(tiles[0]))
+        return len(self._fitting(tiles[0])) if tiles else 0
+
+    def is_crowded(self, lane: int) -> bool:
+        """Whether so many already wait for that lane's slots that others are better left in the queue."""
         rivals = (tile for other, tile in self._asking.items() if not self._claims[other].slots)
-        return sum(len(self._fitting(tile)) == choice_count for tile in rivals) >= choice_count
+        return lane > 0 and sum(len(self._fitting(tile)) == lane for tile in rivals) >= lane
 
     def add(self, sequence: Sequence) -> None:
         if tiles := sequence.tiles_within(sequence.computed_count, len(sequence.tokens)):
