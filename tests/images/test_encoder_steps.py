@@ -13,7 +13,7 @@ from tests.support import rig as rigs
 from tests.support.allocations import allocations_during
 from tests.support.rig import Rig, replay_eagerly
 from tests.support.tiny_vision import QWEN_FAMILIES, file_of, in_small_parts, noise
-from ullage.config.settings import PixelLimits
+from ullage.config.settings import ProcessorOptions
 from ullage.execution.collectives import join_ranks, smallest
 from ullage.execution.startup.self_check import check_kernels_on
 from ullage.memory.warmup_shapes import warm_up_shapes
@@ -126,7 +126,7 @@ def test_steps_with_images_allocate_nothing(tiny, name):
 
 def test_the_profile_has_the_first_and_the_last_part_of_the_largest_picture(tiny, small_parts):
     model = tiny("qwen3_vl")
-    rig = Rig(model.folder, CpuKernels, mm_processor_kwargs=PixelLimits(max_pixels=400 * 64))
+    rig = Rig(model.folder, CpuKernels, mm_processor_kwargs=ProcessorOptions(max_pixels=400 * 64))
     _, (largest,) = model.request(rig, "<image>", [noise(0, 1000, 1000)])
     plans = [plan for _, plan in worst_steps(rig.limits, rig.pool.layout)]
 

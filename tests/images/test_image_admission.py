@@ -10,7 +10,8 @@ from PIL import Image
 
 from tests.support.tiny_vision import file_of, noise
 from ullage.config.limits import MAX_IMAGE_BYTES, resolve_limits
-from ullage.config.settings import MediaLimits, PixelLimits, Settings
+from ullage.config.parsing import parse_settings
+from ullage.config.settings import MediaLimits, ProcessorOptions, Settings
 from ullage.grammars.matchers import Grammars
 from ullage.messages.errors import ContextLengthError, InvalidRequestError, LoadError
 from ullage.messages.requests import Chat, Request
@@ -183,10 +184,10 @@ def test_a_pictures_tokens_are_those_of_transformers_processor(tiny):
     ("asked", "least", "most"),
     [
         (None, 4 * 64, 256 * 64),
-        (PixelLimits(max_pixels=100), 100, 100),
-        (PixelLimits(min_pixels=640, max_pixels=640), 640, 640),
-        (PixelLimits(min_pixels=20_000), 20_000, 20_000),
-        (PixelLimits(max_pixels=40_000), 4 * 64, 40_000),
+        (ProcessorOptions(max_pixels=100), 100, 100),
+        (ProcessorOptions(min_pixels=640, max_pixels=640), 640, 640),
+        (ProcessorOptions(min_pixels=20_000), 20_000, 20_000),
+        (ProcessorOptions(max_pixels=40_000), 4 * 64, 40_000),
     ],
 )
 def test_a_whole_picture_is_scaled_as_by_its_processor_and_fits_the_largest_slot(tiny, asked, least, most):
@@ -249,3 +250,24 @@ def test_internvl_chat_takes_its_own_placeholder_in_a_prompt_and_as_text_in_a_me
     assert model.tokenizer.decode(prompt.prompt) == f"A {image}?"
     assert model.tokenizer.decode(chat.prompt) == f"<s>user\n{image}\n{content[1]['text']}</s><s>assistant\n"
     assert admit("A <image>?").prompt == model.tokenizer.encode("A <image>?")
+
+
+def test_mm_processor_kwargs_limits_internvl_chats_tiles_and_refuses_what_would_do_nothing(tiny):
+    folder, picture = tiny("internvl_chat").folder, file_of(noise(0, 128, 32))
+    asked = [None, ProcessorOptions(max_dynamic_patch=2), ProcessorOptions(min_dynamic_patch=7)]
+
+    counts = [len(admitter(folder, mm_processor_kwargs=each)("<image>", picture).tiles) for each in asked]
+
+    assert counts == [4 + 1, 2 + 1, 7 + 1]
+    with pytest.raises(LoadError, match="max_pixels, which does not apply to internvl_chat"):
+        admitter(folder, mm_processor_kwargs=ProcessorOptions(max_pixels=1000))
+    with pytest.raises(LoadError, match="max_dynamic_patch, which does not apply to qwen2_vl"):
+        admitter(tiny("qwen2_vl").folder, mm_processor_kwargs=asked[1])
+
+
+def test_mm_processor_kwargs_takes_transformers_names_for_the_areas():
+    given = {"size": {"shortest_edge": 64, "longest_edge": 900}, "fps": 0.5}
+
+    settings = parse_settings({"model": "m", "mm_processor_kwargs": given}, "model.json")
+
+    assert settings.mm_processor_kwargs == ProcessorOptions(min_pixels=64, max_pixels=900)

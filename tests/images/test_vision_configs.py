@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from ullage.config.limits import resolve_limits
-from ullage.config.settings import PixelLimits, Settings
+from ullage.config.settings import ProcessorOptions, Settings
 from ullage.execution.startup.builder import RunnerBuilder
 from ullage.models.checkpoints.opening import open_checkpoint
 from ullage.models.vision.configs import describe_vision
@@ -43,7 +43,7 @@ def test_the_plan_has_as_many_encoder_weights_as_transformers_and_a_little_paddi
 
 def test_memory_grows_no_faster_than_the_largest_pictures_patches(tmp_path):
     def total_bytes(token_count):
-        asked = PixelLimits(max_pixels=token_count * 32 * 32)
+        asked = ProcessorOptions(max_pixels=token_count * 32 * 32)
         return sum(planned(tmp_path, "qwen3_vl", mm_processor_kwargs=asked)[1].values())
 
     small, medium, large = map(total_bytes, (4096, 8192, 16_384))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ullage.config.settings import PixelLimits
+from ullage.config.settings import ProcessorOptions
 from ullage.config.vision import VisionSpec
 
 MAX_ASPECT_RATIO = 200  # of a picture that is not cut into squares, as in Qwen's image processor
@@ -45,7 +45,7 @@ def tiles_per_step(*, on_cpu: bool) -> int:
 
 
 def resolve_encoder_limits(
-    spec: VisionSpec, asked: PixelLimits | None, max_model_len: int, *, on_cpu: bool
+    spec: VisionSpec, asked: ProcessorOptions | None, max_model_len: int, *, on_cpu: bool
 ) -> EncoderLimits:
     defaults = _CPU if on_cpu else _GPU
     min_pixels = max_pixels = 0
@@ -68,9 +68,9 @@ def resolve_encoder_limits(
     )
 
 
-def _pixel_range(spec: VisionSpec, asked: PixelLimits | None, default_pixels: int) -> tuple[int, int]:
+def _pixel_range(spec: VisionSpec, asked: ProcessorOptions | None, default_pixels: int) -> tuple[int, int]:
     """What the operator set wins over the model's own range, whose top is lowered to suit the device."""
-    asked = asked or PixelLimits()
+    asked = asked or ProcessorOptions()
     own_least, own_most = spec.pixel_range or (1, default_pixels)
     most = asked.max_pixels or max(min(own_most, default_pixels), asked.min_pixels or 0)
     return asked.min_pixels or min(own_least, most), most

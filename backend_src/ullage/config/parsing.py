@@ -14,7 +14,7 @@ from ullage.config.json_file import read_json_object
 from ullage.config.settings import (
     SETTINGS,
     MediaLimits,
-    PixelLimits,
+    ProcessorOptions,
     Setting,
     Settings,
     Speculation,
@@ -134,7 +134,7 @@ def _read(key: str, value: object) -> object:
     if key == "limit_mm_per_prompt":
         return _media_limits(value)
     if key == "mm_processor_kwargs":
-        return _pixel_limits(value)
+        return _processor_options(value)
     return SETTINGS[key].spelling.read(value)
 
 
@@ -213,10 +213,17 @@ def _media_limits(value: object) -> MediaLimits:
     return MediaLimits(image=fields.get("image", MediaLimits().image))
 
 
-def _pixel_limits(value: object) -> PixelLimits | None:
+def _processor_options(value: object) -> ProcessorOptions | None:
     if vllm_settings.is_off(value):
         return None
-    fields = _nested(value, declared_settings(PixelLimits))
-    if len(fields) == 2 and fields["min_pixels"] > fields["max_pixels"]:
-        raise ValueError("min_pixels must not be more than max_pixels")
-    return PixelLimits(**fields) if fields else None
+    declared = declared_settings(ProcessorOptions)
+    if isinstance(value := JSON_OBJECT.read(value), Mapping):  # no request can carry video, so any rate holds
+        value = {key: item for key, item in value.items() if key != "fps"}
+    fields = _nested(value, {**declared, "size": SETTINGS["mm_processor_kwargs"]})
+    edges = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # transformers' names for the areas
+    size = _nested(fields.pop("size", {}), {edge: declared[name] for edge, name in edges.items()})
+    fields = {edges[edge]: area for edge, area in size.items()} | fields
+    for least, most in (("min_pixels", "max_pixels"), ("min_dynamic_patch", "max_dynamic_patch")):
+        if most in fields and fields.get(least, 0) > fields[most]:
+            raise ValueError(f"{least} must not be more than {most}")
+    return ProcessorOptions(**fields) if fields else None

@@ -70,7 +70,7 @@ class MediaLimits(Struct, frozen=True, kw_only=True):
     image: Annotated[int, Setting(count(0, 1024), "The most images in one request.")] = 8
 
 
-class PixelLimits(Struct, frozen=True, kw_only=True):
+class ProcessorOptions(Struct, frozen=True, kw_only=True):
     min_pixels: Annotated[
         int | None,
         Setting(count(1, 2**24), "A picture with fewer pixels is scaled up.", "If unset, the model's own."),
@@ -82,6 +82,13 @@ class PixelLimits(Struct, frozen=True, kw_only=True):
             "A picture with more pixels is scaled down.",
             "If unset, the model's own, but no more than makes 1,024 tokens on CPU and 4,096 on GPU.",
         ),
+    ] = None
+    min_dynamic_patch: Annotated[
+        int | None, Setting(count(1, 256), "The fewest tiles of a picture.", "If unset, the model's own.")
+    ] = None
+    max_dynamic_patch: Annotated[
+        int | None,
+        Setting(count(1, 256), "The most tiles, besides the thumbnail.", "If unset, the model's own."),
     ] = None
 
 
@@ -268,11 +275,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         MediaLimits, Setting(JSON_OBJECT, 'Limits on a request\'s media, such as {"image": 4}.')
     ] = MediaLimits()
     mm_processor_kwargs: Annotated[
-        PixelLimits | None,
+        ProcessorOptions | None,
         Setting(
             JSON_OBJECT,
             'How pictures are scaled, such as {"max_pixels": 1003520}.',
-            "For [models that take a picture whole](images.md#size). Others ignore it.",
+            "Pixels are for Qwen, and tiles for `internvl_chat`. A key that [does not apply](images.md#size) "
+            "is refused.",
         ),
     ] = None
     speculative_config: Annotated[

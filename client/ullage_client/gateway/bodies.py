@@ -30,7 +30,7 @@ UNSUPPORTED_FIELDS: Mapping[str, Unsupported] = {
     "function_call": Unsupported("send tool_choice", off_or("none", "auto")),
     "functions": Unsupported("send tools"),
     "guided_whitespace_pattern": Unsupported("constrain whitespace with a regex or a grammar"),
-    "mm_processor_kwargs": Unsupported("images are prepared as the model's own files say"),
+    "mm_processor_kwargs": Unsupported("the server's setting of that name applies to every request"),
     "modalities": Unsupported("replies are text", off_or(["text"])),
     "moderation": Unsupported("there is no moderation model"),
     "prompt_embeds": Unsupported("send text or token ids"),

@@ -23,7 +23,7 @@ from ullage.models.checkpoints.weight_file import (
 )
 from ullage.models.families.registry import describe_decoder, quantized_refusal
 from ullage.models.sharding import check_rank_count
-from ullage.models.vision.configs import describe_vision
+from ullage.models.vision.configs import describe_vision, with_processor_options
 
 MAX_JSON_BYTES = 16 * 2**20
 
@@ -48,6 +48,8 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
             f"{settings.model} cannot be served. In {source.config_path.name}: {error}."
         ) from None
     _refuse_modelopt(source, settings.model)
+    if vision and settings.mm_processor_kwargs:
+        vision = with_processor_options(vision, settings.mm_processor_kwargs)
     check_rank_count(spec, settings.tensor_parallel_size)
     if settings.max_model_len is not None and settings.max_model_len > spec.max_positions:
         raise LoadError(

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import msgspec
+from msgspec.structs import asdict, replace
 
+from ullage.config.settings import ProcessorOptions
 from ullage.config.vision import VisionSpec
+from ullage.messages.errors import LoadError
 from ullage.models.vision.qwen_configs import Qwen2VL, Qwen3VL, Qwen25VL, Qwen35
 from ullage.models.vision.tiled_configs import Idefics3, InternVL, OriginalInternVL
 
@@ -41,3 +44,23 @@ def describe_vision(config: Mapping[str, Any]) -> VisionSpec | None:
             f"vision_config has heads of {spec.hidden_size / spec.head_count:g}, which is not supported"
         )
     return spec
+
+
+def with_processor_options(spec: VisionSpec, options: ProcessorOptions) -> VisionSpec:
+    """Raises a LoadError for a key that would do nothing. Areas take effect with the device's limits."""
+    tiles = spec.dynamic_tiles
+    known: tuple[str, ...] = ("min_dynamic_patch", "max_dynamic_patch") if tiles else ()
+    known = known if spec.tile_size else ("min_pixels", "max_pixels")
+    for key, value in asdict(options).items():
+        if value is not None and key not in known:
+            remedy = (
+                f"Use {' or '.join(known)}" if known else "Edit a local copy of its preprocessor_config.json"
+            )
+            raise LoadError(
+                f"mm_processor_kwargs sets {key}, which does not apply to {spec.family}. {remedy}."
+            )
+    if tiles is None:
+        return spec
+    most = options.max_dynamic_patch or max(tiles.max_count, options.min_dynamic_patch or 0)
+    least = options.min_dynamic_patch or min(tiles.min_count, most)
+    return replace(spec, dynamic_tiles=replace(tiles, min_count=least, max_count=most))
