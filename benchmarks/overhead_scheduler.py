@@ -56,7 +56,7 @@ class _Host:
     """A scheduler and the runner's tables, with every slot decoding."""
 
     def __init__(self, waiting_count: int, states: list[KvState]) -> None:
-        layout = group_layers(states, _LIMITS).layout
+        layout = group_layers(states, _LIMITS, 2).layout
         pool = BlockPool(_RUNNING_COUNT * _LIMITS.blocks_per_sequence, layout)
         self._scheduler = Scheduler(_LIMITS, pool, Policy(True, None, lambda _: None))
         self._slots = SlotTables(_LIMITS, layout, _HostBuffers())

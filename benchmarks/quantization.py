@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ullage.config.settings import Settings
+from ullage.messages.state import KvState
 from ullage.models.checkpoints.opening import open_checkpoint
 from ullage.models.decoder import Decoder
 from ullage.models.layers.context import BuildContext
@@ -62,7 +63,9 @@ def ullage_logits(model: str, ids: list[int], *, int8: bool) -> Tensor:
     decoder = Decoder(context)
     load_weights(decoder, checkpoint)
     blocks = torch.arange(-(-count // _BLOCK_SIZE), dtype=torch.int32)
-    shapes = [(2, len(blocks), _BLOCK_SIZE * state.width) for state in decoder.states]
+    shapes = [
+        (2, len(blocks), _BLOCK_SIZE * state.width) for state in decoder.states if isinstance(state, KvState)
+    ]
     caches = [PagedCache(reserve("cache", shape, bounds.kv_dtype), blocks[None]) for shape in shapes]
     tokens, positions = torch.tensor(ids, dtype=torch.int32), torch.arange(count, dtype=torch.int32)
     batch = Batch(torch.zeros_like(tokens), positions, positions, tokens.new_tensor([0, count]), count)

@@ -10,7 +10,6 @@ from ullage.cli.main import main
 from ullage.config.limits import MIB, Limits
 from ullage.memory.grouping import group_layers
 from ullage.memory.pool import PoolShape
-from ullage.messages.errors import LoadError
 from ullage.messages.state import FullGroup, KvState, RecurrentState, WindowGroup
 
 LIMITS = Limits(
@@ -49,7 +48,7 @@ def gemma_states(layer_count):
 )
 def test_every_part_of_a_page_holds_one_layer_of_its_own_group(layer_count, window_pages, full_pages):
     states = gemma_states(layer_count)
-    grouping = group_layers(states, LIMITS)
+    grouping = group_layers(states, LIMITS, 2)
     assert grouping.layout.groups == (WindowGroup(window_pages, reach=64), FullGroup(full_pages))
     tables, parts = range(window_pages + full_pages), range(0, grouping.page_width, 16)
     assert sorted(place[:2] for place in grouping.places) == [
@@ -59,7 +58,7 @@ def test_every_part_of_a_page_holds_one_layer_of_its_own_group(layer_count, wind
 
 
 def test_a_window_that_covers_the_context_is_full_attention():
-    grouping = group_layers(gemma_states(62), replace(LIMITS, max_model_len=1024))
+    grouping = group_layers(gemma_states(62), replace(LIMITS, max_model_len=1024), 2)
     assert (grouping.layout.groups, grouping.page_width) == ((FullGroup(1),), 62 * 16)
 
 
@@ -80,7 +79,7 @@ MIXED_WIDTHS = {  # the layers, their block tables, and the elements of padding 
 
 @pytest.mark.parametrize(("states", "table_count", "padding"), MIXED_WIDTHS.values(), ids=MIXED_WIDTHS)
 def test_layers_of_any_widths_have_pages_of_their_own_with_little_padding(states, table_count, padding):
-    grouping = group_layers(states, LIMITS)
+    grouping = group_layers(states, LIMITS, 2)
     shape = PoolShape(grouping, SimpleNamespace(block_size=16, kv_dtype=torch.int16))
     used = sum(state.planes * state.width for state in states)
     assert (grouping.layout.pages_per_block, shape.block_bytes) == (table_count, (used + padding) * 16 * 2)
@@ -94,14 +93,9 @@ def test_layers_of_any_widths_have_pages_of_their_own_with_little_padding(states
 
 
 def test_recurrent_layers_share_a_row_which_fills_whole_pages():
-    grouping = group_layers([RecurrentState(160), KvState(width=16), RecurrentState(368)], LIMITS)
+    grouping = group_layers([RecurrentState(160), KvState(width=16), RecurrentState(368)], LIMITS, 2)
     assert [grouping.places[layer].columns for layer in (0, 2)] == [slice(0, 160), slice(160, 528)]
     assert (grouping.page_bytes, grouping.layout.recurrent.pages_per_state) == (1024, 3)
-
-
-def test_a_model_with_no_attention_is_refused():
-    with pytest.raises(LoadError, match="no attention layer"):
-        group_layers([RecurrentState(16)], LIMITS)
 
 
 def test_gemma_3_27b_holds_at_least_4_requests_of_32768_tokens_in_72_gib(tmp_path, monkeypatch, capsys):

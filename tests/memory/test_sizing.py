@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from ullage.config.limits import GIB, MIB, Limits
-from ullage.config.settings import Settings, Speculation
+from ullage.config.settings import Settings
 from ullage.memory.device import ShortOfMemoryError
 from ullage.memory.sizing import Sizing
 from ullage.messages.errors import LoadError
@@ -186,8 +186,3 @@ def test_the_pool_has_room_for_saved_states_even_for_one_sequence():
 def test_a_refusal_says_how_many_recurrent_states_would_fit():
     with pytest.raises(ShortOfMemoryError, match=r"Lower max_num_seqs to 100 \(each .* 20.0 MiB\)"):
         hybrid(max_num_seqs=256).plan(budget_for(32 + 101 * 20 + 19), capped=True)
-
-
-def test_drafts_are_refused_for_recurrent_layers():
-    with pytest.raises(LoadError, match="speculative_config is not supported"):
-        hybrid(speculative_config=Speculation(num_speculative_tokens=2))

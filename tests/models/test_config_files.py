@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from tests.support.families import ALTERNATING, LONGROPE, YARN, edit_json
 from tests.support.promises import LICENSE_PATH
 from ullage.config.checkpoint import Checkpoint
-from ullage.config.settings import MediaLimits, Settings
+from ullage.config.settings import MediaLimits, Settings, Speculation
 from ullage.messages.errors import LoadError
 from ullage.messages.requests import SamplingParams
 from ullage.models.checkpoints.opening import open_checkpoint
@@ -195,6 +195,13 @@ def test_a_checkpoint_that_only_modelopts_file_marks_as_quantised_is_refused(tmp
 def test_qwen3_vls_head_is_its_own_unless_the_config_ties_it(tmp_path):
     config = {"model_type": "qwen3_vl_moe", "text_config": {"head_dim": 128}}
     assert not open_config(tmp_path, config, limit_mm_per_prompt=MediaLimits(image=0)).decoder.tied_head
+
+
+def test_what_recurrent_layers_cannot_do_is_refused_from_the_config_alone(tmp_path):
+    with pytest.raises(LoadError, match="no attention layer"):
+        open_config(tmp_path, {"model_type": "nemotron_h", "hybrid_override_pattern": "M-"})
+    with pytest.raises(LoadError, match="speculative_config is not supported"):
+        open_config(tmp_path, {"model_type": "qwen3_next"}, speculative_config=Speculation())
 
 
 def test_a_supported_family_that_also_offers_remote_code_loads_without_it(tmp_path):

@@ -110,7 +110,7 @@ class World:
         if not self.speculation and random.random() < 0.7:
             size = random.randint(1, 12) * self.limits.block_size
             self.states.insert(random.randint(0, len(self.states)), RecurrentState(size))
-        grouping = group_layers(self.states, self.limits)
+        grouping = group_layers(self.states, self.limits, 2)
         if group := grouping.layout.recurrent:
             group = replace(group, spacing=random.choice([1, 3, 8]), rewritten_count=random.randint(1, 3))
             return replace_field(grouping, layout=replace(grouping.layout, recurrent=group))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ullage.config.limits import Limits
-from ullage.messages.errors import LoadError
 from ullage.messages.state import (
     FullGroup,
     KvState,
@@ -49,10 +48,8 @@ class Grouping:
         return self.page_width // self.strip_width
 
 
-def group_layers(states: Sequence[LayerState], limits: Limits, element_bytes: int = 2) -> Grouping:
+def group_layers(states: Sequence[LayerState], limits: Limits, element_bytes: int) -> Grouping:
     paged = {layer: state for layer, state in enumerate(states) if isinstance(state, KvState)}
-    if not paged:
-        raise LoadError("A model with no attention layer is not supported: it needs at least one.")
     widths_of: dict[StateGroup, dict[int, int]] = defaultdict(dict)
     for layer, state in paged.items():
         widths_of[_kind_of(state, limits)][layer] = state.planes * state.width

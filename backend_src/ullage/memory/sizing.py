@@ -39,13 +39,6 @@ class Sizing:
     block_bytes: int
     layout: StateLayout
 
-    def __post_init__(self) -> None:
-        if self.layout.recurrent and self.settings.speculative_config:
-            raise LoadError(
-                "speculative_config is not supported for a model with recurrent layers, whose state cannot "
-                "be taken back after a rejected draft. Remove it."
-            )
-
     @property
     def _sharing_ranks(self) -> int:
         return self.settings.tensor_parallel_size if self.device == "cpu" else 1

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from ullage.config.checkpoint import Checkpoint
+from ullage.config.checkpoint import Checkpoint, DecoderSpec
 from ullage.config.json_file import read_json_object
+from ullage.config.layers import RecurrentSpec
 from ullage.config.settings import Settings
 from ullage.config.vision import TEXT_ONLY_REMEDY
 from ullage.messages.errors import LoadError
@@ -51,6 +52,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
     if vision and settings.mm_processor_kwargs:
         vision = with_processor_options(vision, settings.mm_processor_kwargs)
     check_rank_count(spec, settings.tensor_parallel_size)
+    _check_recurrent_layers(spec, settings)
     if settings.max_model_len is not None and settings.max_model_len > spec.max_positions:
         raise LoadError(
             f"max_model_len is {settings.max_model_len}, but {settings.model} has only {spec.max_positions} "
@@ -100,6 +102,17 @@ def read_model_json(path: Path) -> dict[str, Any]:
         return read_json_object(path, max_bytes=MAX_JSON_BYTES)
     except ValueError as error:
         raise LoadError(str(error)) from None
+
+
+def _check_recurrent_layers(spec: DecoderSpec, settings: Settings) -> None:
+    recurrent = [isinstance(layer.mixer, RecurrentSpec) for layer in spec.layers if layer.mixer]
+    if all(recurrent):
+        raise LoadError(f"{settings.model} has no attention layer, and only models with one can be served.")
+    if any(recurrent) and settings.speculative_config:
+        raise LoadError(
+            "speculative_config is not supported for a model with recurrent layers, whose state cannot "
+            "be taken back after a rejected draft. Remove it."
+        )
 
 
 def _refuse_modelopt(source: Source, model: str) -> None:
