@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from tests.support.native_replies import forcing
 from tests.support.tiny import byte_tokenizer
@@ -25,7 +26,9 @@ from ullage.messages.steps import StepResult
 from ullage.scheduling.block_pool import BlockPool
 from ullage.scheduling.scheduler import Policy, Scheduler
 from ullage.serving.admission.footprints import _grammar_bytes
+from ullage.serving.admission.thoughts import _rule
 from ullage_client.gateway.bodies import Function
+from ullage_protocol.replies.thought_formats import THOUGHT_FORMATS
 from ullage_protocol.value_types import StructuredOutput
 
 EOS, SIXTY_FOUR_DASHES = 2, 15069
@@ -74,7 +77,7 @@ class Engine:
         self._loop = StepLoop(Scheduler(LIMITS, BlockPool(2048, StateLayout()), policy), self, self._record)
         self._ids, self._replies, self._slots = count(), {}, {}
 
-    def submit(self, grammar, wanted, n=1, known_count=0, bad_sequences=(), **sampling):
+    def submit(self, grammar, wanted, n=1, known_count=0, bad_sequences=(), thought=None, **sampling):
         if isinstance(wanted, str):
             wanted = [*self._tokenizer.encode(wanted, add_special_tokens=False), EOS]
         reply = Reply(wanted, [next(self._ids) for _ in range(n)], wanted[:known_count])
@@ -92,6 +95,7 @@ class Engine:
                 first_unscored=None,
                 bad_sequences=bad_sequences,
                 grammar=grammar and grammar + NO_FORCING,
+                thought=thought,
             )
             self._loop.obey(Submit([request]))
         return reply
@@ -163,6 +167,20 @@ def shared_heap_of(monkeypatch):
             monkeypatch.setattr(module, "SHARED_HEAP_BYTES", byte_count)
 
     return limit
+
+
+def test_a_budget_needs_no_mask_and_no_process_once_the_answer_has_begun(engine, smollm_tokenizer, children):
+    rule = replace(_rule(THOUGHT_FORMATS["think"], smollm_tokenizer), state="open", budget=9)
+    begun = smollm_tokenizer.encode("Hm.</think>\nSo", add_special_tokens=False)
+    wanted = [*begun, *[SIXTY_FOUR_DASHES] * 9, EOS]
+    for known_count, mask_count in ((0, len(begun)), (len(begun) - 1, 1), (len(begun) + 1, 0)):  # replays
+        reply = engine.submit(None, wanted, n=2, known_count=known_count, thought=rule)
+        engine._loop.step()
+        engine.run_until(lambda: not engine._constraints._sequences)
+        assert not reply.ended and psutil.wait_procs(children(), timeout=20)[1] == []
+        assert engine.finish(reply).tokens == wanted and len(reply.masks) == 2 * mask_count
+    banned = engine.submit(None, wanted, thought=rule, bad_sequences=((SIXTY_FOUR_DASHES,) * 3,))
+    assert engine.finish(banned).endings == ["nothing_allowed"]
 
 
 def test_thirty_forced_tool_calls_each_get_the_masks_of_a_fresh_engine(engine):

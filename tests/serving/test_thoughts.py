@@ -80,6 +80,7 @@ class Model:
             bits = matchers.advance(0, ids[:count][-1:])
             assert bits == matchers.advance(1, ids[:count])
             matchers.drop(1)
+            bits = bits or b"\xff" * self.tokenizer.size  # UNCONSTRAINED
             yield np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")[: self.tokenizer.size]
 
     def can_write(self, text):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from llguidance import LLMatcher, LLTokenizer
 
+from ullage.messages.engine import UNCONSTRAINED
 from ullage.messages.thoughts import Ids, ThoughtRule
 from ullage_protocol.replies.thought_splitter import ThoughtCounter
 
@@ -43,7 +44,10 @@ class ThoughtGate:
         if self._counter.is_thinking:
             return self._mask_in_thought()
         if self._at_start is None:
-            return self._all_but(self._reopening_ids())
+            is_over = (
+                self._counter.splitter.place == "answer"
+            )  # only a tagged one can have a thought after it
+            return UNCONSTRAINED if is_over else self._all_but(self._reopening_ids())
         if self._is_stuck:
             return self._only(())
         matcher = self._matcher_after_bridge()

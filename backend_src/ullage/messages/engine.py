@@ -12,6 +12,7 @@ from ullage.messages.thoughts import ThoughtRule
 from ullage_protocol.model_status import Holding
 
 Fault = Literal["not_finite", "nothing_allowed", "grammar_too_costly", "out_of_range"]
+UNCONSTRAINED = b""  # in place of a mask: every id is allowed, now and for the rest of the reply
 
 
 class Placement(Struct, frozen=True, kw_only=True):

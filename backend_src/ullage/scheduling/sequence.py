@@ -23,10 +23,11 @@ class Constraint(Protocol):
         """One bit for each id that may follow `tokens`, which only ever grow between calls.
 
         None means that the mask is not ready. The sequence then sits out this step, and asks again.
+        After `UNCONSTRAINED` the constraint is closed, and the sequence runs as one that never had any.
         """
 
     def close(self) -> None:
-        """The sequence has ended or been preempted, and asks no more."""
+        """The sequence asks no more: it has ended, been preempted, or become unconstrained."""
 
 
 @dataclass(slots=True)

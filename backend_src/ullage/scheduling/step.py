@@ -1,6 +1,7 @@
 """A step being filled: turns the tokens granted to a sequence into its chunk, tiles, mask and drafts."""
 
 from ullage.config.limits import Limits
+from ullage.messages.engine import UNCONSTRAINED
 from ullage.messages.steps import StepPlan
 from ullage.scheduling.block_allocator import BlockAllocator
 from ullage.scheduling.sequence import Sequence
@@ -48,6 +49,9 @@ class Step:
         if sequence.constraint and token_count == gap:
             mask = sequence.constraint.mask(sequence.tokens)
             token_count -= mask is None  # the last token waits for its mask
+            if mask == UNCONSTRAINED:
+                sequence.constraint.close()
+                sequence.constraint = mask = None
         if not token_count:
             return 0
 
