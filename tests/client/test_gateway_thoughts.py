@@ -1,6 +1,7 @@
 """What the chat route asks of the server for thoughts and tools, and the shapes that it gives back."""
 
 import json
+from base64 import encodebytes
 
 import pytest
 
@@ -103,3 +104,26 @@ def test_an_earlier_thought_that_is_not_a_string_is_ignored():
         return handler(messages=messages).prompts[0].messages[-2].get("reasoning_content")
 
     assert kept(reasoning={"id": "x"}) is None and kept(reasoning_content=["x"], reasoning="So.") == "So."
+
+
+def test_images_in_results_follow_them_in_order_and_base64_may_have_lines():
+    def result(file):
+        image = {"type": "image_url", "image_url": f"data:image/png;base64,{encodebytes(file).decode()}"}
+        return {"role": "tool", "content": ["Done.", image]}
+
+    chat = handler(
+        messages=[*HELLO, result(b"a" * 99), result(b"b"), {"role": "assistant", "content": "So."}]
+    )
+    assert chat.options["images"] == [b"a" * 99, b"b"]
+    assert chat.prompts[0].messages[-4:-1] == [
+        *[{"role": "tool", "content": "Done."}] * 2,
+        {"role": "user", "content": [{"type": "image"}] * 2},
+    ]
+
+
+@pytest.mark.parametrize("kind", ["video_url", "audio_url", "input_audio"])
+def test_video_and_audio_are_refused_by_name(kind):
+    with pytest.raises(
+        FieldError, match=f"{'video' if 'video' in kind else 'audio'}, which is not supported"
+    ):
+        handler(messages=[{"role": "user", "content": [{"type": kind, kind: {"url": "data:,"}}]}])

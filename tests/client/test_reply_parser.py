@@ -166,6 +166,12 @@ def xml(body):
             {"text": "<a></parameter>!"},
         ),
         ("qwen3_xml", "<function=note>\n</function>", {}),
+        (
+            "qwen3_xml",
+            xml("<parameter=text>\na <parameter=n> b <parameter=m>\n</parameter>\n"),
+            {"text": "a <parameter=n> b <parameter=m>"},
+        ),
+        ("qwen3_xml", xml("<parameter=count>\n-007\n<parameter=sure>\nTRUE\n"), {"count": -7, "sure": True}),
         ("mistral", '[TOOL_CALLS]note[CALL_ID]a1B2c3D4e[ARGS]{"a": 1}', {"a": 1}),
         ("mistral", '[TOOL_CALLS]note{"a": 1}', {"a": 1}),
         ("mistral", '[TOOL_CALLS] [{"name": "note", "arguments": {"a": 1}, "id": "a1B2c3D4e"}]', {"a": 1}),
@@ -193,6 +199,8 @@ ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
         ("think", "undecided", "a</think>b", "", "a</think>b"),
         ("think", "open", "a<</think>b</think>", "a<", "b</think>"),
         ("think", "open", "never closed </", "never closed </", ""),
+        ("think", "open", "\n<think>\na <think></think>b", "a <think>", "b"),
+        ("think", "open", "<thin", "<thin", ""),
         ("think", "closed", "<think>a</think>", "", "<think>a</think>"),
         ("mistral", "undecided", "[THINK]a[/THINK]b", "a", "b"),
         ("gemma4", "undecided", "<|channel>thought\na\n<channel|>b", "a", "b"),
@@ -207,6 +215,12 @@ ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
             "c",
         ),
         ("harmony", "undecided", "<|channel|>final <|constrain|>json<|message|>{}", "", "{}"),
+        ("harmony", "undecided", f"{ANALYSIS}a{NEXT}<|channel|>final json<|message|>{{}}", "a", "{}"),
+        ("harmony", "undecided", "<|channel|>final <|constrain|>response<|message|>b", "", "b"),
+        ("harmony", "undecided", "<|channel|>analysis to=python code<|message|>a", "a", ""),
+        ("harmony", "undecided", "<|channel|>commentary to=functions.notes json<|message|>a", "a", ""),
+        ("harmony", "undecided", " to=browser.open<|channel|>commentary<|message|>a", "a", ""),
+        ("harmony", "undecided", "to=be" + " or not" * 40, "", "to=be" + " or not" * 40),
     ],
 )
 def test_a_thought_is_told_from_the_answer(thoughts, state, text, thought, content):
@@ -222,6 +236,30 @@ def test_gpt_oss_thinks_announces_and_calls_and_no_cut_shows_a_channel():
     for end in (place + 2 for place in range(len(text)) if text[place] in "|cs"):
         thought, content, _, _ = read([text[:end]], "length", **form)
         assert "|" not in thought + content and "Noting.".startswith(content), text[:end]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "kimi_k2"])
+def test_calls_that_end_an_unclosed_thought_count_if_the_model_stopped_there(name):
+    call = FAMILIES[name].write([("note", {"count": 1})])
+    form, thought = {"calls": name, "thoughts": "think", "state": "open"}, f"Like {call} but now."
+    assert parse(f"{thought}\n{call}\n", **form) == (thought, "", [("note", {"count": 1})], "tool_calls")
+    assert parse(thought, **form) == (thought, "", [], "stop")
+    assert parse(call, reason="length", **form) == (call, "", [], "length")
+
+
+@pytest.mark.parametrize("name", ["kimi_k2", "deepseek_v3", "minimax_m2", "granite"])
+def test_a_call_to_an_unknown_tool_hides_none_of_the_others_in_its_list(name):
+    known, unknown = ("note", {"count": 1}), ("other", {"a": 1})
+    for calls in ([unknown, known], [known, unknown, known]):
+        _, content, found, ending = parse(FAMILIES[name].write(calls), calls=name)
+        assert (found, ending) == ([known] * calls.count(known), "tool_calls")
+        assert "other" in content and "note" not in content
+
+
+def test_a_forced_call_that_is_cut_before_it_begins_has_no_content():
+    form = ReplyFormat(calls="gemma4", thoughts="gemma4", splits_thoughts=True)
+    parser = ReplyParser(form, "undecided", Expectations(tools=tool_schemas(TOOLS), must_call=True))
+    assert parser.read("\n", "length").content == []
 
 
 def test_a_thought_that_is_not_split_stays_in_the_content_and_holds_no_call():

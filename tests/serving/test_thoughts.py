@@ -233,6 +233,13 @@ def test_a_model_whose_thoughts_are_not_split_still_gives_text_that_conforms_as_
     assert model.can_write("<tool_call>?</think>No.") and not model.can_write("</think><tool_call>?")
 
 
+def test_a_variable_that_breaks_the_template_by_its_type_is_named():
+    model = Model(byte_tokenizer())
+    model.tokenizer.pretrained.chat_template = TEMPLATE + "{{ 'Effort: ' + reasoning_effort }}"
+    with pytest.raises(InvalidRequestError, match="or the value of reasoning_effort: can only"):
+        model.admit(Chat(messages=chat().messages, chat_template_kwargs={"reasoning_effort": 3}))
+
+
 def test_a_budget_is_refused_for_a_model_with_no_known_thoughts():
     with pytest.raises(InvalidRequestError, match=r"thinking_token_budget is 0.*reasoning_parser"):
         Model(byte_tokenizer(), None).admit(chat(), budget=0)

@@ -106,6 +106,18 @@ class ImagePart(Struct, tag="image_url"):
     image_url: ImageUrl | str
 
 
+class VideoPart(Struct, tag="video_url"):
+    pass
+
+
+class AudioPart(Struct, tag="input_audio"):
+    pass
+
+
+class AudioUrlPart(AudioPart, tag="audio_url"):
+    pass
+
+
 class CalledFunction(Struct):
     name: str | None = None  # LangChain sends back a call that it could not parse with nulls
     arguments: str | JsonObject | None = None
@@ -118,7 +130,9 @@ class ToolCall(Struct):
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[str | TextPart | RefusalPart | ImagePart] | None = None
+    content: (
+        str | list[str | TextPart | RefusalPart | ImagePart | VideoPart | AudioPart | AudioUrlPart] | None
+    ) = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None

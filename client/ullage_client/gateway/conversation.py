@@ -3,17 +3,20 @@
 import base64
 import re
 from contextlib import suppress
+from itertools import groupby
 
 import msgspec
 
 from ullage_client.gateway.bodies import (
     MAX_VALUES,
+    AudioPart,
     ImagePart,
     JsonObject,
     Message,
     RefusalPart,
     TextPart,
     ToolCall,
+    VideoPart,
 )
 from ullage_client.gateway.errors import FieldError
 from ullage_protocol.json_limits import MAX_JSON_DEPTH, measure_json
@@ -44,7 +47,22 @@ def read_conversation(messages: list[Message]) -> tuple[list[JsonObject], list[b
         elif message.function_call and message.function_call.name:
             turn["tool_calls"] = [calls.read(ToolCall(message.function_call))]
         conversation.append(turn)
-    return conversation, images
+    return _with_images_after_results(conversation), images
+
+
+def _with_images_after_results(conversation: list[JsonObject]) -> list[JsonObject]:
+    """Few templates show an image in a tool's result, so a user's turn after the results has them."""
+    turns = []
+    for role, group in groupby(conversation, key=lambda turn: turn["role"]):
+        moved: list[JsonObject] = []
+        for turn in group:
+            if role == "tool" and isinstance(parts := turn["content"], list):
+                moved += [part for part in parts if part["type"] == "image"]
+                turn["content"] = "\n".join(part["text"] for part in parts if part["type"] == "text")
+            turns.append(turn)
+        if moved:
+            turns.append({"role": "user", "content": moved})
+    return turns
 
 
 def _content(message: Message, field: str, images: list[bytes]) -> str | list[JsonObject]:
@@ -54,13 +72,16 @@ def _content(message: Message, field: str, images: list[bytes]) -> str | list[Js
         return message.content or message.refusal or ""
     parts: list[JsonObject] = []
     for part in message.content:
+        if isinstance(part, VideoPart | AudioPart):
+            kind = "video" if isinstance(part, VideoPart) else "audio"
+            raise FieldError(field, f"`{field}` holds {kind}, which is not supported. Send text or images.")
         if not isinstance(part, ImagePart):
             parts.append({"type": "text", "text": _text(part)})
-        elif message.role == "user":
+        elif message.role in ("user", "tool", "function"):
             images.append(_image_file(part, field))
             parts.append({"type": "image"})
         else:
-            raise FieldError(field, f"`{field}` holds an image. Only the user's messages may.")
+            raise FieldError(field, f"`{field}` holds an image. Only a user's or a tool's message may.")
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
@@ -79,7 +100,7 @@ def _image_file(part: ImagePart, field: str) -> bytes:
         remedy = "Send the file itself, as `data:image/png;base64,...`."
         raise FieldError(field, f"An image in `{field}` is not a data URL, and none is fetched. {remedy}")
     try:
-        return base64.b64decode(url[header.end() :], validate=True)
+        return base64.b64decode(url[header.end() :].encode().translate(None, b" \t\r\n"), validate=True)
     except ValueError:
         raise FieldError(field, f"An image in `{field}` is not valid base64.") from None
 

@@ -19,6 +19,9 @@ class ThoughtFormat(Struct, frozen=True):
     answer_closing: str = ""
     # Where each part is a message of its own, this begins the next one, and an answer needs its opening.
     message_opening: str = ""
+    header_openings: tuple[
+        str, ...
+    ] = ()  # a message's header, of which the openings above are the usual ones
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -45,6 +48,7 @@ THOUGHT_FORMATS: Mapping[str, ThoughtFormat] = {
         ),
         answer_closing="<|end|>",
         message_opening="<|start|>assistant",
+        header_openings=("<|channel|>", "to="),
     ),
 }
 

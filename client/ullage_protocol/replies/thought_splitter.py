@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Container
 from typing import Literal
 
 from ullage_protocol.replies.thought_formats import ThoughtFormat, ThoughtState
@@ -12,12 +13,21 @@ Part = tuple[Kind, str]
 _Place = Literal["between", "thought", "answer", "tagged answer"]
 _FIRST_PLACES: dict[ThoughtState, _Place] = {"open": "thought", "undecided": "between", "closed": "answer"}
 _SPACE = re.compile(r"[ \t\r\n]+")
+# A header of gpt-oss's has a channel, and perhaps a recipient and a type of content, in any order.
+_HEADER_CLOSING = "<|message|>"
+_MAX_HEADER_CHARACTERS = 256
+_CALLED_FUNCTION = re.compile(r"to=functions\.([\w.-]++).", re.DOTALL)
+_NOT_FOR_THE_USER = re.compile(r"<\|channel\|>\s*analysis|\bto=")
 
 
 class ThoughtSplitter:
-    """The parts that it returns join to the text that it was fed. A tag within the answer is only text."""
+    """The parts that it returns join to the text that it was fed. A tag within the answer is only text.
 
-    def __init__(self, form: ThoughtFormat, state: ThoughtState) -> None:
+    A message to one of `tools`, or to any function if that is None, is an answer along with its header.
+    """
+
+    def __init__(self, form: ThoughtFormat, state: ThoughtState, tools: Container[str] | None = None) -> None:
+        self._tools = tools
         self.place = _FIRST_PLACES[state]
         self.partial_tag = ""  # the end of the text, held back until it is known to be a tag or not
         self._form = form
@@ -37,7 +47,8 @@ class ThoughtSplitter:
         """`interrupted` says that something other than the model may have ended the reply."""
         rest, self.partial_tag = self.partial_tag, ""
         parts: list[Part] = []
-        if interrupted and len(rest) > 1 and not rest[0].isalpha():
+        is_markup = not rest[:1].isalpha() or rest.startswith(self._form.header_openings)
+        if interrupted and len(rest) > 1 and is_markup:
             parts += [("space", self._take_space()), ("tag", rest)]
         else:
             if self.place == "between":
@@ -50,6 +61,8 @@ class ThoughtSplitter:
             self._space.append(space[0])
             return space.end()
         form = self._form
+        if text.startswith(form.header_openings, position):
+            return self._read_header(text, position, parts)
         tags = [tag for tag in (form.opening, form.message_opening, *form.answer_openings) if tag]
         if tag := next((tag for tag in tags if text.startswith(tag, position)), None):
             parts += [("space", self._take_space()), ("tag", tag)]
@@ -57,11 +70,28 @@ class ThoughtSplitter:
             if tag != form.message_opening:
                 self.place = "thought" if tag == form.opening else "tagged answer"
             return position + len(tag)
-        if any(tag.startswith(text[position : position + len(tag)]) for tag in tags):
+        if any(
+            tag.startswith(text[position : position + len(tag)]) for tag in (*tags, *form.header_openings)
+        ):
             self.partial_tag = text[position:]
             return len(text)
         self._begin_answer(parts)
         return position
+
+    def _read_header(self, text: str, position: int, parts: list[Part]) -> int:
+        start, closing, _ = text[position : position + _MAX_HEADER_CHARACTERS].partition(_HEADER_CLOSING)
+        called = _CALLED_FUNCTION.search(header := start + closing)
+        is_call = called and (self._tools is None or called[1] in self._tools)
+        if is_call or (not closing and len(header) == _MAX_HEADER_CHARACTERS):
+            self._begin_answer(parts)
+            return position
+        if not closing:
+            self.partial_tag = header
+        else:
+            parts += [("space", self._take_space()), ("tag", header)]
+            self._follows_tag = True
+            self.place = "thought" if _NOT_FOR_THE_USER.search(header) else "tagged answer"
+        return position + len(header)
 
     def _read_inside(self, text: str, position: int, parts: list[Part]) -> int:
         if self.place == "answer":

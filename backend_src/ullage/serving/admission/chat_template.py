@@ -100,8 +100,11 @@ class ChatRenderer:
                 **pretrained.special_tokens_map | variables,
             )
         except Exception as error:  # a template is a program, and raises what it likes about its input
+            # Python's own words for a value of the wrong type do not say which value it is.
+            names = sorted(variables.keys() - _RESERVED_KWARGS) if isinstance(error, TypeError) else ()
+            suspects = f", or the value of {' or '.join(names):.200}" if names else ""
             raise InvalidRequestError(
-                f"The model's chat template refused these messages: {error!s:.300}"
+                f"The model's chat template refused these messages{suspects}: {error!s:.300}"
             ) from error
         return str(texts[0])
 

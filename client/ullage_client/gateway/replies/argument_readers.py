@@ -13,6 +13,7 @@ from ullage_client.gateway.tools.schema_shapes import ToolSchema, json_type
 from ullage_protocol.replies.call_formats import CallFormat, JsonArguments, PythonArguments, TaggedArguments
 
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_NUMBER_PADDING = re.compile(r"\A(?:\+|(-))?0*(?=[0-9])")
 
 
 class ArgumentReader(Protocol):
@@ -142,6 +143,9 @@ class _TaggedReader:
             return start
         if (match := next(wanted.matches(text, position), None)) is None:
             return None
+        if self._place == "value" and self._is_within_line(match):
+            self._add_to_value(text[position])
+            return position + 1
         if self._place == "value":
             self._end_value()
         elif match.lastindex:
@@ -155,6 +159,13 @@ class _TaggedReader:
     def take_output(self) -> str:
         output, self._output = "".join(self._output), []
         return output
+
+    def _is_within_line(self, end: re.Match[str]) -> bool:
+        """A string that lacks its closing tag is ended only by a key at the start of a line."""
+        if not self._is_raw or not end.lastindex or end[0].startswith(self._syntax.closing.strip()):
+            return False
+        value = "".join(self._value)
+        return (self._is_streaming or bool(value)) and not value.endswith(self._syntax.padding)
 
     def _begin_value(self, key: str) -> None:
         self._output.append(f'{", " * self._has_member}"{_escaped(key)}": ')
@@ -188,6 +199,9 @@ def _typed(value: str, types: frozenset[str]) -> str:
     """As JSON if it reads as that, unless the schema would rather have a string."""
     text = value.strip()
     text = (rewritten(text) or text) if text.startswith(("{", "[")) else _FROM_PYTHON.get(text, text)
+    if "string" not in types:
+        text = text.lower() if "boolean" in types and text.lower() in ("true", "false") else text
+        text = _NUMBER_PADDING.sub(r"\1", text) if "number" in types else text
     with suppress(msgspec.DecodeError, RecursionError):
         if json_type(msgspec.json.decode(text)) in types or "string" not in types:
             return text

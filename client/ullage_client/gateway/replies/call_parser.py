@@ -62,6 +62,7 @@ class CallParser:
         self._spelling = form  # of the latest call
         self._closers: list[str] = []  # the markup that may still follow that call
         self._has_content = self._follows_call = False
+        self._passed_section: str | None = None  # the opening of a list that has had a call to no tool
         self._arguments: ArgumentReader = JsonReader()
         # In an object that holds a name
         self._json = JsonRewriter()
@@ -127,6 +128,7 @@ class CallParser:
                 if not match.lastindex or match[match.lastindex] in self._tools:
                     self._begin_call(spelling, match)
                     return match.end()
+                self._pass_over(spelling)
         closers = [*self._closers, *["}"] * self._follows_call]  # models write too many braces
         if closer := next((each for each in closers if text.startswith(each, position)), None):
             if closer != "}":
@@ -143,7 +145,8 @@ class CallParser:
     def _read_prose(self, text: str, position: int) -> int:
         """The space at its end is held, because a call may follow."""
         self._closers = [each for each in self._closers if len(each) > 1 and each.startswith("<")]
-        end = _markup_in_prose(self._spellings, tuple(self._closers)).find(text, position + 1)
+        heads = [each.head or "{" for each in self._spellings if each.opening == self._passed_section]
+        end = _markup_in_prose(self._spellings, (*self._closers, *heads)).find(text, position + 1)
         prose = text[position:end].rstrip()
         self._held.append(prose)
         self._settle(as_content=True)
@@ -159,13 +162,17 @@ class CallParser:
             if each.opening or each.head or not self._has_content
         ]
         latest = self._spelling
-        if self._follows_call and latest.opening and tags_in(latest.closing)[0] in self._closers:
-            starts += [
-                (each, markers(each.head, followed_by=first_character(each)))
-                for each in self._spellings
-                if each.opening == latest.opening
-            ]
-        return starts
+        is_in_list = self._follows_call and latest.opening and tags_in(latest.closing)[0] in self._closers
+        return starts + [
+            (each, markers(each.head, followed_by=first_character(each)))
+            for each in self._spellings
+            if each.opening == (latest.opening if is_in_list else self._passed_section)
+        ]
+
+    def _pass_over(self, spelling: CallFormat) -> None:
+        """A call to no tool is content, but the rest of its list may be calls, unless names stand bare."""
+        if spelling.opening and spelling.head != "NAME":
+            self._passed_section = spelling.opening
 
     def _begin_call(self, spelling: CallFormat, head: re.Match[str]) -> None:
         self._spelling = spelling
@@ -224,6 +231,7 @@ class CallParser:
             self.whole_count += 1
         else:
             self._settle(as_content=True)
+            self._pass_over(self._spelling)
 
     def _holds_start_of_call(self, interrupted: bool) -> bool:
         if interrupted and (self._spelling.opening or self._spelling.head):
@@ -254,8 +262,8 @@ class CallParser:
 
 
 @cache
-def _markup_in_prose(spellings: tuple[CallFormat, ...], closers: tuple[str, ...]) -> Markers:
-    return markers(*filter(None, (each.opening + each.head for each in spellings)), *closers)
+def _markup_in_prose(spellings: tuple[CallFormat, ...], others: tuple[str, ...]) -> Markers:
+    return markers(*filter(None, (each.opening + each.head for each in spellings)), *others)
 
 
 def _as_json(arguments: dict[str, object] | str) -> str | None:

@@ -1,12 +1,14 @@
 """Splits a reply into thought, content and calls, streamed or whole, in time linear in its length."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from ullage_client.gateway.replies.call_parser import CallParser, CallPiece, ContentPiece
+from ullage_client.gateway.replies.thought_repairs import RepeatedOpening, UnclosedThought
 from ullage_client.gateway.tools.schema_shapes import ToolSchema
 from ullage_protocol.replies.reply_format import ReplyFormat
 from ullage_protocol.replies.thought_formats import THOUGHT_FORMATS, ThoughtState
@@ -41,13 +43,16 @@ class ReplyParser:
     def __init__(self, form: ReplyFormat, state: ThoughtState, expected: Expectations) -> None:
         self._form = form
         self._expected = expected
-        self._calls = CallParser(form.call_format, expected.tools) if expected.tools else None
+        new_call_parser = partial(CallParser, form.call_format, expected.tools)
+        self._calls = new_call_parser() if expected.tools else None
+        thoughts = THOUGHT_FORMATS[form.thoughts] if form.thoughts else None
         finds_thoughts = form.splits_thoughts or expected.tools
         self._splitter = (
-            ThoughtSplitter(THOUGHT_FORMATS[form.thoughts], state)
-            if form.thoughts and finds_thoughts
-            else None
+            ThoughtSplitter(thoughts, state, expected.tools) if thoughts and finds_thoughts else None
         )
+        may_repeat = form.splits_thoughts and state == "open"
+        self._repeated = RepeatedOpening(thoughts.opening) if thoughts and may_repeat else None
+        self._unclosed = UnclosedThought(new_call_parser) if thoughts and expected.tools else None
         self._length = 0  # of the text that has left the splitter
         self._has_thought = False
         self._thought_space: list[str] | None = None  # held at the end of a thought; None before its start
@@ -66,9 +71,7 @@ class ReplyParser:
         expected = self._expected
         # A grammar lets the model end only after a whole call.
         interrupted = finish_reason == "length" or expected.has_stops or expected.must_call
-        parts: list[Part] = self._splitter.feed(text) if self._splitter else [("answer", text)]
-        if finish_reason and self._splitter:
-            parts += self._splitter.end(interrupted=interrupted)
+        parts = self._parts(text, is_last=finish_reason is not None, interrupted=interrupted)
         delta, thoughts = ReplyDelta(), []
         for kind, part in parts:
             if kind == "answer" or (kind == "space" and not self._form.splits_thoughts):
@@ -85,6 +88,18 @@ class ReplyParser:
         self._take_calls(delta)
         delta.thought, delta.ending = "".join(thoughts), finish_reason and self._ending(finish_reason)
         return delta
+
+    def _parts(self, text: str, *, is_last: bool, interrupted: bool) -> list[Part]:
+        if self._splitter is None:
+            return [("answer", text)]
+        parts = self._splitter.feed(text)
+        if is_last:
+            parts += self._splitter.end(interrupted=interrupted)
+        if self._repeated:
+            parts = [*self._repeated.mended(parts, is_last=is_last)]
+        if self._unclosed:
+            parts = [*self._unclosed.mended(parts, is_last=is_last, interrupted=interrupted)]
+        return [part for part in parts if part[1]]
 
     def _read_answer(self, text: str, delta: ReplyDelta) -> None:
         if self._calls:
@@ -103,7 +118,10 @@ class ReplyParser:
     def _take_calls(self, delta: ReplyDelta) -> None:
         if self._calls:
             content, calls = self._calls.take()
-            delta.content += content
+            # A reply that must be a call can still be cut in the space before a thought.
+            delta.content += [
+                piece for piece in content if piece.text.strip() or not self._expected.must_call
+            ]
             delta.calls += [piece for piece in calls if self._expected.may_call_several or piece.index == 0]
             if self._expected.answers_in_json and self._expected.has_stops:
                 self._answer += [piece.text for piece in content]
