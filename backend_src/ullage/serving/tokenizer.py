@@ -17,7 +17,7 @@ from ullage.messages.errors import LoadError
 
 # Unicode noncharacters. Inside a special token's spelling they stop it from being recognised, and the
 # first stage that runs after special tokens are found takes them out again.
-_ESCAPE = "\ufdd0\ufdef\ufdd1"
+ESCAPE = "\ufdd0\ufdef\ufdd1"
 _ROLE_TOKEN = re.compile(r"<[|｜](user|assistant|system)[|｜]>", re.IGNORECASE)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -68,10 +68,11 @@ class Tokenizer:
         }
         self.special_ids = frozenset(self.special_spellings)
         controls = list(filter(_is_control, self._backend.get_added_tokens_decoder().values()))
-        spellings = {token.content for token in controls if len(token.content) > 1}
-        self._special_starts = re.compile(
-            f"(?={_any_of(spellings)})(.)" if spellings else "(?!)(.)", re.DOTALL
+        self.control_spellings = {token.content for token in controls if len(token.content) > 1}
+        self.control_pattern = re.compile(
+            _any_of(self.control_spellings) if self.control_spellings else "(?!)"
         )
+        self._special_starts = re.compile(f"(?={self.control_pattern.pattern})(.)", re.DOTALL)
         _strip_escapes_in(self._backend, controls)
 
         # Some decoders treat the start of a text specially, so tokens are decoded behind a plain one.
@@ -107,12 +108,12 @@ class Tokenizer:
             return bytes(_BYTE_OF[character] for character in spelling)
         return text.encode()
 
-    def escape_special_tokens(self, text: str) -> str:
+    def escape_special_tokens(self, text: str, mark: str = ESCAPE) -> str:
         """Make `encode` read any special token that is spelt in `text` as ordinary characters."""
-        return self._special_starts.sub(rf"\1{_ESCAPE}", text)
+        return self._special_starts.sub(rf"\g<1>{mark}", text)
 
     def unescape(self, text: str) -> str:
-        return text.replace(_ESCAPE, "")
+        return text.replace(ESCAPE, "")
 
 
 def _any_of(texts: set[str]) -> str:
@@ -132,14 +133,14 @@ def _is_control(token: tokenizers.AddedToken) -> bool:
 def _strip_escapes_in(backend: tokenizers.Tokenizer, controls: list[tokenizers.AddedToken]) -> None:
     if _finds_pieces(backend, {token.content for token in controls}):
         # InternLM2's special tokens are also pieces of its model, which must be given them in two halves.
-        stages = [backend.pre_tokenizer, pre_tokenizers.Split(_ESCAPE, "removed")]
+        stages = [backend.pre_tokenizer, pre_tokenizers.Split(ESCAPE, "removed")]
         backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])
     elif any(token.normalized for token in controls):
         # Such special tokens are matched after the normaliser has run, as in early Llama 2 files.
-        stages = [pre_tokenizers.Split(_ESCAPE, "removed"), backend.pre_tokenizer]
+        stages = [pre_tokenizers.Split(ESCAPE, "removed"), backend.pre_tokenizer]
         backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])
     else:
-        stages = [normalizers.Replace(_ESCAPE, ""), backend.normalizer]
+        stages = [normalizers.Replace(ESCAPE, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([stage for stage in stages if stage is not None])
 
 
@@ -150,7 +151,7 @@ def _finds_pieces(backend: tokenizers.Tokenizer, spellings: set[str]) -> bool:
         return [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
 
     splitter = backend.pre_tokenizer
-    return any(_ESCAPE in word for word in words(_ESCAPE)) and any(
+    return any(ESCAPE in word for word in words(ESCAPE)) and any(
         token.value == spelling
         for spelling in spellings
         for word in words(spelling)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from ullage.messages.errors import InvalidRequestError
 from ullage.messages.requests import Chat
 from ullage.serving.admission.conversations.dialect import (
+    PLAIN_CALLS,
     THOUGHT,
     THOUGHT_AS_PART,
     Conversation,
@@ -14,9 +14,14 @@ from ullage.serving.admission.conversations.dialect import (
     Message,
     find_dialect,
 )
+from ullage.serving.admission.conversations.escaping import Escaper
 from ullage.serving.admission.conversations.fitting import fitted
 from ullage.serving.admission.conversations.reading import MessageReader, as_parts
-from ullage.serving.admission.conversations.render_budget import render_budget
+from ullage.serving.admission.conversations.render_budget import (
+    MAX_RENDER_SECONDS,
+    keep_to_budget,
+    render_budget,
+)
 from ullage.serving.tokenizer import Tokenizer
 
 # Arguments of `apply_chat_template` itself. One of them would let a caller bring a template of their own.
@@ -43,8 +48,9 @@ class ChatRenderer:
         self._tokenizer, self._takes_images, self._image_marker = tokenizer, takes_images, image_marker
         source = chat_template(tokenizer)
         self._dialect = find_dialect(source, self._probe) if source else None
+        self._escaper = Escaper(tokenizer, source or "")
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, seconds: float = MAX_RENDER_SECONDS) -> str:
         """Special tokens in the result come from the template alone: those in the messages stay text."""
         if (dialect := self._dialect) is None:
             raise InvalidRequestError(
@@ -60,43 +66,48 @@ class ChatRenderer:
                 tools_variable=None,
                 writes_calls=False,
                 call_example=None,
+                spelt_calls=PLAIN_CALLS,
                 takes_object_arguments=True,
                 takes_text_arguments=False,
                 names_calls_by_id=False,
             )
+        with render_budget(seconds):
+            marked = self._escaper.marked(self._read(chat, dialect))
+            render, finish = partial(self._render, dialect), partial(self._escaper.prompt, marked)
+            try:
+                return fitted(marked.conversation, dialect, render, finish)
+            except InvalidRequestError as error:  # a template may quote a message
+                raise InvalidRequestError(str(error).replace(marked.mark, "")) from None
+
+    def _read(self, chat: Chat, dialect: Dialect) -> Conversation:
         reader = MessageReader(dialect, takes_images=self._takes_images)
         messages = [reader.read(f"messages[{index}]", message) for index, message in enumerate(chat.messages)]
-        messages, tools, variables = _escaped(
-            [messages, chat.tools, chat.chat_template_kwargs], self._tokenizer
-        )
-        variables |= {
-            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
-            "continue_final_message": chat.continue_final_message,
-        }
-        render = partial(self._render, dialect, variables=variables)
-        conversation = Conversation(messages, tools, chat.continue_final_message)
-        with render_budget(conversation.turn_count):
-            return render(fitted(conversation, dialect, render))
+        opens_reply = chat.add_generation_prompt and not chat.continue_final_message
+        variables = chat.chat_template_kwargs | {"add_generation_prompt": opens_reply}
+        return Conversation(messages, chat.tools, chat.continue_final_message, variables)
 
     def _probe(self, dialect: Dialect, conversation: Conversation) -> str:
         try:
-            return self._render(dialect, conversation, {})
+            return self._render(dialect, conversation)
         except InvalidRequestError:
             return ""
 
-    def _render(self, dialect: Dialect, conversation: Conversation, variables: dict[str, Any]) -> str:
+    def _render(self, dialect: Dialect, conversation: Conversation) -> str:
         """As `apply_chat_template`, which drops the null `content` that DeepSeek's templates test for."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        pretrained, tools = self._tokenizer.pretrained, conversation.tools
+        pretrained, tools, variables = self._tokenizer.pretrained, conversation.tools, conversation.variables
         messages = [self._in_dialect(message, dialect) for message in conversation.messages]
         try:
             if tools and (name := dialect.tools_variable) not in (None, "tools"):
                 variables = variables | {str(name): [*(variables.get(str(name)) or ()), *tools]}
+            template = pretrained.get_chat_template(None, tools)
+            keep_to_budget(template)
             texts, _ = render_jinja_template(
                 [messages],
                 tools=tools,
-                chat_template=pretrained.get_chat_template(None, tools),
+                chat_template=template,
+                continue_final_message=conversation.is_continued,
                 **pretrained.special_tokens_map | variables,
             )
         except Exception as error:  # a template is a program, and raises what it likes about its input
@@ -120,13 +131,3 @@ class ChatRenderer:
             content = [{"type": "thinking", "thinking": message.pop(THOUGHT)}, *as_parts(content)]
         is_null = dialect.needs_null_beside_calls and "tool_calls" in message and not content
         return message | {"content": None if is_null else content}
-
-
-def _escaped(value: Any, tokenizer: Tokenizer) -> Any:
-    if isinstance(value, str):
-        return tokenizer.escape_special_tokens(value)
-    if isinstance(value, list):
-        return [_escaped(item, tokenizer) for item in value]
-    if isinstance(value, dict):
-        return {_escaped(key, tokenizer): _escaped(item, tokenizer) for key, item in value.items()}
-    return value

@@ -1,6 +1,7 @@
 """Checks and tokenises requests. An admitted one fits the memory plan, and can finish in an empty KV pool."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 from math import inf
@@ -16,6 +17,7 @@ from ullage.messages.plan import format_bytes
 from ullage.messages.requests import Chat, Request, SamplingParams
 from ullage.serving.admission import footprints
 from ullage.serving.admission.chat_template import ChatRenderer
+from ullage.serving.admission.conversations.render_budget import MAX_RENDER_SECONDS
 from ullage.serving.admission.footprints import Screened, token_bytes
 from ullage.serving.admission.images import ImageProcessor, check_file_size
 from ullage.serving.admission.structured_outputs import GrammarCompiler
@@ -89,13 +91,20 @@ class InputProcessor:
         held_bytes = prompt_bytes + listed_bytes + image_bytes + footprints.source_bytes(sampling)
         return Screened(input_bytes + listed_bytes, held_bytes)
 
-    def admit(self, request: Request, grammar: str | None = None) -> AdmittedRequest:
+    def render(self, chat: Chat, seconds: float = MAX_RENDER_SECONDS) -> str:
+        text = self._chat_renderer.render(chat, seconds)
+        self._checked_size(text)
+        return text
+
+    def admit(
+        self, request: Request, grammar: str | None = None, render: Callable[[Chat], str] | None = None
+    ) -> AdmittedRequest:
         """Tokenise the request and run the other checks. This may be slow, and is safe on any thread.
 
-        `grammar` is the request's own, if the caller has compiled it already.
+        `grammar` is the request's own, if the caller has compiled it already. `render` replaces the method.
         """
         tokenizer, sampling = self._tokenizer, request.sampling
-        prompt, text = self._tokenize(request)
+        prompt, text = self._tokenize(request, render or self.render)
         self._check_length(len(prompt))
         check_token_ids("the prompt", prompt, self._limits)
         thought = self._thoughts.plan(request, prompt, text)
@@ -175,7 +184,7 @@ class InputProcessor:
         self._check_length(len(prompt), image_token_count)
         return prompt, tiles
 
-    def _tokenize(self, request: Request) -> tuple[list[int], str | None]:
+    def _tokenize(self, request: Request, render: Callable[[Chat], str]) -> tuple[list[int], str | None]:
         prompt, adds_special = request.prompt, request.sampling.add_special_tokens
         if adds_special is None:
             adds_special = not isinstance(prompt, Chat)  # a template writes its own BOS
@@ -185,8 +194,7 @@ class InputProcessor:
             images = self._images if request.images else None
             spelt = images.with_placeholder_tokens(prompt) if images else prompt
             return self._tokenizer.encode(spelt, add_special_tokens=adds_special), prompt
-        text = self._chat_renderer.render(prompt)
-        self._checked_size(text)
+        text = render(prompt)
         return self._tokenizer.encode(text, add_special_tokens=adds_special), self._tokenizer.unescape(text)
 
     def _checked_size(self, prompt: str | Chat) -> int:

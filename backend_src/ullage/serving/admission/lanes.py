@@ -7,13 +7,15 @@ import asyncio
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ullage.messages.errors import InvalidRequestError
-from ullage.messages.requests import Request
+from ullage.messages.requests import Chat, Request
+from ullage.serving.admission.conversations.render_budget import QUICK_RENDER_SECONDS, SlowRenderError
 from ullage.serving.admission.footprints import Screened
 from ullage.serving.admission.input_processor import AdmittedRequest, InputProcessor
 from ullage_protocol.value_types import StructuredOutput
@@ -30,6 +32,7 @@ class AdmissionLanes:
         self._processor = processor
         self._requests = [_Lane(f"{size}-requests") for size in ("small", "medium", "large")]
         self._images = _Lane("images")
+        self._slow_chats = _Lane("slow-chats")
         self._small_grammars = _Lane("small-grammars")
         self._large_grammars = _Lane("large-grammars")
 
@@ -47,10 +50,17 @@ class AdmissionLanes:
                 request = replace(request, sampling=replace(request.sampling, structured_outputs=None))
         by_size = self._requests[bisect_left(_REQUEST_LANE_BYTES, screened.input_bytes)]
         lane = self._images if request.images else by_size
-        return await lane.run(partial(self._processor.admit, grammar=grammar), request)
+        admit = partial(self._processor.admit, grammar=grammar)
+        if not isinstance(request.prompt, Chat):
+            return await lane.run(admit, request)
+        with suppress(SlowRenderError):
+            render_quickly = partial(self._processor.render, seconds=QUICK_RENDER_SECONDS)
+            return await lane.run(partial(admit, render=render_quickly), request)
+        text = await self._slow_chats.run(self._processor.render, request.prompt)
+        return await lane.run(partial(admit, render=lambda _: text), request)
 
     async def close(self) -> None:
-        lanes = *self._requests, self._images, self._small_grammars, self._large_grammars
+        lanes = *self._requests, self._images, self._slow_chats, self._small_grammars, self._large_grammars
         await asyncio.gather(*(lane.close() for lane in lanes))
         self._processor.grammar_compiler.close()
 

@@ -11,10 +11,9 @@ from typing import Any
 
 from ullage.serving.admission.conversations.dialect import THOUGHT, Conversation, Dialect, Message
 from ullage.serving.admission.conversations.reading import joined
+from ullage_protocol.replies.call_formats import CallFormat, JsonCall
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
-_HERMES_EXAMPLE = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
-_GRANITE_TAG = "<|tool_call|>"
 
 
 def complete_tools(conversation: Conversation, _: Dialect) -> Conversation:
@@ -35,9 +34,9 @@ def spell_out_tools(conversation: Conversation, dialect: Dialect) -> Conversatio
     if not conversation.tools:
         return conversation
     listing = "\n".join(_dumps(_function(tool)) for tool in conversation.tools)
+    example = dialect.call_example or _as_text(dialect.spelt_calls, [("<its name>", "<a JSON object>")])
     instructions = (
-        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
-        f"To call one, write:\n{dialect.call_example or _HERMES_EXAMPLE}"
+        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nTo call one, write:\n{example}"
     )
     first, *rest = conversation.messages
     if first["role"] in ("system", "developer"):
@@ -49,14 +48,10 @@ def spell_out_tools(conversation: Conversation, dialect: Dialect) -> Conversatio
 
 def spell_out_calls(conversation: Conversation, dialect: Dialect) -> Conversation:
     def spelt(message: Message) -> Message:
-        functions = [call["function"] for call in message["tool_calls"]]
-        if dialect.tools_variable and _GRANITE_TAG in dialect.source:
-            calls = [_GRANITE_TAG + _dumps(functions)]
-        else:
-            calls = [f"<tool_call>\n{_dumps(function)}\n</tool_call>" for function in functions]
-        return _without(message, "tool_calls") | {
-            "content": joined(filter(None, [message["content"], *calls]), "\n")
-        }
+        functions = (call["function"] for call in message["tool_calls"])
+        calls = [(_dumps(function["name"]), _dumps(function["arguments"])) for function in functions]
+        content = joined(filter(None, [message["content"], _as_text(dialect.spelt_calls, calls)]), "\n")
+        return _without(message, "tool_calls") | {"content": content}
 
     return _with_calling_turns(conversation, lambda message: [spelt(message)])
 
@@ -171,6 +166,14 @@ def text_before_calls(conversation: Conversation, _: Dialect) -> Conversation:
         return [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
 
     return _with_calling_turns(conversation, parted)
+
+
+def _as_text(form: CallFormat, calls: list[tuple[str, str]]) -> str:
+    """Each call is its name and its arguments, as JSON."""
+    assert isinstance(form.arguments, JsonCall)
+    key = form.arguments.key
+    texts = (f'{form.head}{{"name": {name}, "{key}": {arguments}}}{form.tail}' for name, arguments in calls)
+    return form.opening + form.separator.join(texts) + form.closing
 
 
 def _with_calling_turns(

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from ullage_protocol.replies.call_formats import CALL_FORMATS, CallFormat, JsonCall, find_call_format
 
 Message = dict[str, Any]
 THOUGHT = "reasoning_content"
 THOUGHT_AS_PART = "content"  # as Mistral's reasoning models have it
+PLAIN_CALLS = CALL_FORMATS[find_call_format("auto", "")]  # what is parsed if a template has no format
 
 _THOUGHT_PLACES = (THOUGHT, "reasoning", "thought", "tool_plan", THOUGHT_AS_PART)
 _TOOLS_VARIABLES = ("tools", "xml_tools", "available_tools")
@@ -35,6 +38,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Message] | None = None
     is_continued: bool = False  # the reply goes on from its last message
+    variables: dict[str, Any] = field(default_factory=dict)  # the template's others
 
     @property
     def turn_count(self) -> int:
@@ -57,6 +61,7 @@ class Dialect:
     writes_several_calls: bool = True
     names_calls_by_id: bool = False
     call_example: str | None = None  # a call as the template writes it, if it lists no tools
+    spelt_calls: CallFormat = PLAIN_CALLS  # for calls that are given to the template as text
 
     def names_role(self, role: str) -> bool:
         """`function` is also a key, and a type, in most templates that know tools."""
@@ -76,7 +81,10 @@ def find_dialect(source: str, probe: Probe) -> Dialect:
             (option for option, text in prompts if wanted in text and f"'{wanted}'" not in text), None
         )
 
-    plain = Dialect(source=source)
+    parsed = CALL_FORMATS[find_call_format("auto", source)]
+    plain = Dialect(
+        source=source, spelt_calls=parsed if isinstance(parsed.arguments, JsonCall) else PLAIN_CALLS
+    )
     forms = [plain, replace(plain, needs_parts=True)]
     asking = (Conversation([_ASKED], tools) for tools in (None, [_TOOL]))  # a `tool_use` template needs tools
     dialect = next(filter(None, (first(each, _ASKED["content"], forms) for each in asking)), None)

@@ -1,6 +1,7 @@
 """Finds the mildest repairs with which a template takes a conversation and leaves nothing out."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 from ullage.messages.errors import InvalidRequestError
 from ullage.serving.admission.conversations import call_repairs as calls
@@ -8,12 +9,16 @@ from ullage.serving.admission.conversations import turn_repairs as turns
 from ullage.serving.admission.conversations.dialect import Conversation, Dialect
 from ullage.serving.admission.conversations.sketch import Sketch
 
-MAX_REPAIRED_TURNS = 8192  # messages and calls. The search renders a sketch up to twice for each repair
+MAX_REPAIRED_TURNS = 8192  # messages and calls
+_MAX_SEARCHED_TURNS = 4 * MAX_REPAIRED_TURNS  # over all the sketches that are rendered whole
 
 Repair = Callable[[Conversation, Dialect], Conversation]
+Render = Callable[[Conversation], str]  # raises an InvalidRequestError if the template refuses
 
 # In the order in which they are applied: a repair may leave work for a later one.
 _REPAIRS: tuple[Repair, ...] = (
+    turns.unknown_roles_as_user,
+    turns.unusual_roles_as_user,
     calls.complete_tools,
     calls.spell_out_tools,
     calls.spell_out_calls,
@@ -36,44 +41,67 @@ _REPAIRS: tuple[Repair, ...] = (
 
 
 def fitted(
-    conversation: Conversation, dialect: Dialect, render: Callable[[Conversation], str]
-) -> Conversation:
-    """`render` raises an InvalidRequestError for a conversation that the template refuses."""
-    if not dialect.writes_messages:
-        return conversation
-    sketch = Sketch(conversation)
+    conversation: Conversation, dialect: Dialect, render: Render, finish: Callable[[Render], str]
+) -> str:
+    """The prompt that `finish` makes, with a `Render` that repairs what it is given.
 
-    def refusal(tried: Conversation) -> str | None:
+    If no repairs make the conversation whole, the template has it as it is, and leaves out what it likes.
+    """
+    needed = _needed(conversation, dialect) if dialect.writes_messages else []
+    is_short = conversation.turn_count <= MAX_REPAIRED_TURNS
+    found = _search(conversation, dialect, render, needed) if is_short and dialect.writes_messages else needed
+
+    def render_with(repairs: Collection[Repair], given: Conversation) -> str:
+        return render(_repaired(given, dialect, repairs))
+
+    refusals = []
+    for repairs in dict.fromkeys(map(frozenset, (found, needed, ()))):
         try:
-            field = sketch.left_out(render(tried))
+            return finish(partial(render_with, repairs))
         except InvalidRequestError as error:
-            return str(error)
-        return field and f"The model's chat template would leave out {field}. Remove it, or change its role."
+            refusals.append(str(error))
+    if is_short:
+        raise InvalidRequestError(refusals[0])
+    raise InvalidRequestError(
+        f"{refusals[0]} There are {conversation.turn_count} messages and calls, and at most "
+        f"{MAX_REPAIRED_TURNS} can be rearranged to suit it. Send fewer."
+    )
 
-    chosen = _needed(conversation, dialect)
-    tried = _repaired(sketch.conversation, dialect, chosen)
-    if (first_refusal := refusal(tried)) is None:
-        return _repaired(conversation, dialect, chosen)
-    if conversation.turn_count > MAX_REPAIRED_TURNS:
-        raise InvalidRequestError(
-            f"{first_refusal} There are {conversation.turn_count} messages and calls, and at most "
-            f"{MAX_REPAIRED_TURNS} can be rearranged to suit it. Send fewer."
-        )
 
+def _search(
+    conversation: Conversation, dialect: Dialect, render: Render, needed: list[Repair]
+) -> list[Repair]:
+    """Adds repairs to those needed until the sketch is whole, and then takes away those that it can."""
+    sketch, spare_count = Sketch(conversation), _MAX_SEARCHED_TURNS // conversation.turn_count
+
+    def is_whole(tried: Conversation) -> bool:
+        nonlocal spare_count
+        try:
+            prompt = render(tried)
+        except InvalidRequestError:
+            return False
+        spare_count -= 1
+        return sketch.is_whole_in(prompt)
+
+    tried = _repaired(sketch.conversation, dialect, needed)
+    if is_whole(tried):
+        return needed
     added: list[Repair] = []
-    for repair in (repair for repair in _mildest_first(dialect) if repair not in chosen):
+    for repair in (repair for repair in _mildest_first(dialect) if repair not in needed):
+        if not spare_count:
+            return needed
         added.append(repair)
-        previous, tried = tried, _repaired(sketch.conversation, dialect, [*chosen, *added])
-        if tried != previous and refusal(tried) is None:
+        previous, tried = tried, _repaired(sketch.conversation, dialect, [*needed, *added])
+        if tried != previous and is_whole(tried):
             break
     else:
-        raise InvalidRequestError(first_refusal)
+        return needed
     for repair in reversed(added[:-1]):
         fewer = [each for each in added if each is not repair]
-        milder = _repaired(sketch.conversation, dialect, [*chosen, *fewer])
-        if milder == tried or refusal(milder) is None:
+        milder = _repaired(sketch.conversation, dialect, [*needed, *fewer])
+        if milder == tried or (spare_count and is_whole(milder)):
             added, tried = fewer, milder
-    return _repaired(conversation, dialect, [*chosen, *added])
+    return [*needed, *added]
 
 
 def _needed(conversation: Conversation, dialect: Dialect) -> list[Repair]:
@@ -95,6 +123,7 @@ def _mildest_first(dialect: Dialect) -> list[Repair]:
     """With all of them, a conversation is plain text from a user and an assistant in turn."""
     for_text = [] if dialect.writes_text_beside_calls else [calls.text_into_thought, calls.text_before_calls]
     return [
+        turns.unknown_roles_as_user,
         calls.complete_tools,
         calls.link_results,
         calls.name_results,
@@ -107,6 +136,7 @@ def _mildest_first(dialect: Dialect) -> list[Repair]:
         turns.answer_before_user,
         *([turns.one_answer_between_users] if for_text else []),
         turns.system_as_user,
+        turns.unusual_roles_as_user,
         calls.spell_out_results,
         calls.spell_out_tools,
         calls.spell_out_calls,

@@ -25,7 +25,7 @@ _OTHER_MEDIA = {
 
 
 class MessageReader:
-    """For one request: arguments are JSON inside strings, whose values are counted over all its calls."""
+    """For one request. Arguments are JSON in strings, which stay text past a count of values over all calls."""
 
     def __init__(self, dialect: Dialect, *, takes_images: bool) -> None:
         self._dialect, self._takes_images = dialect, takes_images
@@ -38,20 +38,16 @@ class MessageReader:
         if role in _USUAL_ROLES and not self._dialect.names_role(role):
             message["role"] = _USUAL_ROLES[role]
         message["content"] = self._content(f"{field}.content", message.get("content") or "")
-        if thoughts := [message.pop(key) for key in _THOUGHT_KEYS if key in message]:
-            if not isinstance(thoughts[0], str):
-                raise InvalidRequestError(f"The reasoning of {field} must be a string.")
-            message[THOUGHT] = thoughts[0]
-        calls, older_call = message.pop("tool_calls", []), message.pop("function_call", None)
-        if not isinstance(calls, list):
-            raise InvalidRequestError(f"{field}.tool_calls must be a list of calls.")
-        if calls := calls or ([older_call] if older_call else []):
-            message["tool_calls"] = [self._call(field, call) for call in calls]
+        thoughts = [message.pop(key) for key in _THOUGHT_KEYS if key in message]
+        if (thought := next((each for each in thoughts if isinstance(each, str)), None)) is not None:
+            message[THOUGHT] = thought
+        calls, older_call = message.pop("tool_calls", None), message.pop("function_call", None)
+        if calls := calls or (older_call if isinstance(older_call, dict) else None):
+            message["tool_calls"] = list(map(self._call, calls if isinstance(calls, list) else [calls]))
         return message
 
     def _content(self, field: str, content: Any) -> str | list[Message]:
         given = content if isinstance(content, list) else [content if isinstance(content, str) else None]
-        # Neighbouring texts are joined before special tokens are looked for, since a template may join them.
         separator = "" if self._takes_images or self._dialect.needs_parts else "\n"
         return joined((self._part(field, part) for part in given), separator)
 
@@ -59,17 +55,17 @@ class MessageReader:
         match part:
             case {"type": "image"} if self._takes_images:
                 return [{"type": "image"}]
+            case str(text) | {"text": str(text)}:
+                return text
             case {"type": str(kind)} if kind in _OTHER_MEDIA:
                 medium = _OTHER_MEDIA[kind]
                 raise InvalidRequestError(
                     f"{field} has a part of type {kind}, and {medium} is not supported. Leave it out."
                 )
-            case str(text) | {"text": str(text)}:
-                return text
         kinds = "text and image parts" if self._takes_images else "text parts: this model takes no images"
         raise InvalidRequestError(f"{field} must be a string or a list of {kinds}.")
 
-    def _call(self, field: str, call: Any) -> Message:
+    def _call(self, call: Any) -> Message:
         match call:
             case {"function": dict(function)}:
                 wrapper = _without_nulls(call)
@@ -77,11 +73,10 @@ class MessageReader:
                 function = {key: value for key, value in call.items() if key not in ("id", "type")}
                 wrapper = _without_nulls({"id": call.get("id"), "type": "function"})
             case _:
-                raise InvalidRequestError(f'Each call in {field} needs a "function" with a "name".')
-        name = function.get("name") or ""
-        if not isinstance(name, str) or not isinstance(wrapper.get("id", ""), str):
-            raise InvalidRequestError(f"The name and the id of each call in {field} must be strings.")
-        arguments = self._arguments(function.get("arguments"))
+                function, wrapper = {"arguments": call}, {"type": "function"}
+        if "id" in wrapper:
+            wrapper["id"] = str(wrapper["id"])
+        name, arguments = str(function.get("name") or ""), self._arguments(function.get("arguments"))
         return wrapper | {"function": function | {"name": name, "arguments": arguments}}
 
     def _arguments(self, given: Any) -> Any:
@@ -97,11 +92,7 @@ class MessageReader:
         encoded = arguments.encode()
         value_count, depth = measure_json(encoded, MAX_JSON_VALUES)
         self._value_count += value_count
-        if self._value_count > MAX_JSON_VALUES:
-            raise InvalidRequestError(
-                f"The tool calls' arguments hold more than {MAX_JSON_VALUES} JSON values in all. Send fewer."
-            )
-        if depth <= MAX_JSON_DEPTH:
+        if self._value_count <= MAX_JSON_VALUES and depth <= MAX_JSON_DEPTH:
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(encoded, type=dict)
         return arguments

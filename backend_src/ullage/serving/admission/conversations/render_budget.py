@@ -1,39 +1,72 @@
-"""A bound on a template's work. Some, such as Gemma 4's, go through all the messages again for each one."""
+"""A bound on a template's work. Some, such as Gemma 4's, go through all the messages again for each one.
 
-import sys
-from collections.abc import Iterator
+A thread cannot be interrupted from outside, so a template reads the clock whenever it looks something up.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from time import monotonic, thread_time
+from typing import Any
 
 from ullage.messages.errors import InvalidRequestError
 
-MAX_RENDER_STEPS = 100_000_000  # calls of Python functions, of which Jinja makes a few for each look-up
-_MIN_COUNTED_TURNS = 512  # counting slows a template down
+MAX_RENDER_SECONDS = 5.0  # of the thread's CPU time, for all the renderings of one request
+QUICK_RENDER_SECONDS = 0.2
+
+
+class SlowRenderError(InvalidRequestError):
+    pass
 
 
 class _Spent(BaseException):
     """Not an Exception, which would be taken for the template's refusal."""
 
 
-@contextmanager
-def render_budget(turn_count: int) -> Iterator[None]:
-    """A thread cannot be interrupted from outside, so it counts its own steps."""
-    step_count = 0
+class _Budget:
+    def __init__(self, seconds: float) -> None:
+        self._end = thread_time() + seconds
+        self.earliest_end = monotonic() + seconds  # that clock is read without a system call
 
-    def count(*_: object) -> None:
-        nonlocal step_count
-        step_count += 1
-        if step_count > MAX_RENDER_STEPS:
+    def check(self) -> None:
+        if (left := self._end - thread_time()) <= 0:
             raise _Spent
+        self.earliest_end = monotonic() + left
 
-    earlier = sys.gettrace()
+
+_BUDGET: ContextVar[_Budget | None] = ContextVar("render_budget", default=None)
+
+
+@contextmanager
+def render_budget(seconds: float) -> Iterator[None]:
+    token = _BUDGET.set(_Budget(seconds))
     try:
-        if turn_count >= _MIN_COUNTED_TURNS:
-            sys.settrace(count)
         yield
     except _Spent:
-        raise InvalidRequestError(
-            f"The model's chat template needs more than {MAX_RENDER_STEPS} steps for these {turn_count} "
-            "messages and calls. Send fewer."
+        raise SlowRenderError(
+            f"The model's chat template needs more than {seconds:g} s of CPU time for this conversation. "
+            "Send fewer messages, calls or tools."
         ) from None
     finally:
-        sys.settrace(earlier)
+        _BUDGET.reset(token)
+
+
+def keep_to_budget(template: str) -> None:
+    """Call it before each rendering. transformers keeps a Jinja environment for each template."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    environment = _compile_jinja_template(template).environment
+    for name in ("getattr", "getitem"):
+        if name not in vars(environment):
+            setattr(environment, name, _checking(getattr(environment, name)))
+    if budget := _BUDGET.get():
+        budget.check()
+
+
+def _checking(look_up: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def checked(owner: Any, key: Any) -> Any:
+        if (budget := _BUDGET.get()) and monotonic() >= budget.earliest_end:
+            budget.check()
+        return look_up(owner, key)
+
+    return checked

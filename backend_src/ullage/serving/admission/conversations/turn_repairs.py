@@ -1,12 +1,24 @@
 """Rewritings of who speaks when, for templates that take only some roles, or only in some order."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from itertools import groupby, pairwise
 
 from ullage.serving.admission.conversations.dialect import THOUGHT, Conversation, Dialect, Message
 from ullage.serving.admission.conversations.reading import joined
 
 _ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}  # some templates refuse an empty turn
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+
+def unknown_roles_as_user(conversation: Conversation, dialect: Dialect) -> Conversation:
+    """Those of which the template says nothing."""
+    return _as_user(conversation, cache(lambda role: role not in _ROLES and not dialect.names_role(role)))
+
+
+def unusual_roles_as_user(conversation: Conversation, _: Dialect) -> Conversation:
+    return _as_user(conversation, lambda role: role not in _ROLES)
 
 
 def one_system_message(conversation: Conversation, _: Dialect) -> Conversation:
@@ -67,6 +79,14 @@ def answer_before_user(conversation: Conversation, _: Dialect) -> Conversation:
         if message["role"] == "user" and (earlier["role"] == "tool" or "tool_calls" in earlier):
             messages.append(_ACKNOWLEDGEMENT)
         messages.append(message)
+    return replace(conversation, messages=messages)
+
+
+def _as_user(conversation: Conversation, is_changed: Callable[[str], bool]) -> Conversation:
+    def quoted(message: Message) -> Message:
+        return message | {"role": "user", "content": joined([f"{message['role']}:", message["content"]], " ")}
+
+    messages = [quoted(each) if is_changed(each["role"]) else each for each in conversation.messages]
     return replace(conversation, messages=messages)
 
 
