@@ -3,8 +3,8 @@ prompt written out."""
 
 import json
 import re
-import sys
 from functools import cache
+from itertools import count
 from random import Random
 
 import pytest
@@ -15,7 +15,7 @@ from tests.support.tiny import byte_tokenizer
 from ullage.messages.errors import InvalidRequestError
 from ullage.messages.requests import Chat
 from ullage.serving.admission.chat_template import ChatRenderer
-from ullage.serving.admission.conversations import render_budget
+from ullage.serving.admission.conversations import escaping, fitting, reading, render_budget
 from ullage.serving.tokenizer import Tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {}}}]
@@ -275,14 +275,205 @@ def test_an_empty_last_turn_is_left_out_unless_it_is_continued():
     )
 
 
-def test_a_template_whose_work_grows_with_the_square_of_the_messages_is_stopped(monkeypatch):
-    monkeypatch.setattr(render_budget, "MAX_RENDER_STEPS", 100_000)
-    rereading = "{% for m in messages %}{% for other in messages if other.name %}{% endfor %}{% endfor %}"
-    messages = [user("a")] * 600
-    assert render("chatml", messages) == "<user>a" * 600 + "<A>"
-    with pytest.raises(InvalidRequestError, match="more than 100000 steps for these 600 messages"):
-        render(rereading + TEMPLATES["chatml"], messages)
-    assert sys.gettrace() is None
+@pytest.fixture
+def slow_clock(monkeypatch):
+    """Each look-up of a template takes a millisecond."""
+    ticks = count()
+    monkeypatch.setattr(render_budget, "monotonic", lambda: next(ticks) / 1000)
+    monkeypatch.setattr(render_budget, "thread_time", lambda: next(ticks) / 1000)
+    return ticks
+
+
+@pytest.mark.parametrize("look_up", ["other.name", "other['name']"])
+def test_a_template_whose_work_grows_with_the_square_of_the_messages_is_stopped(slow_clock, look_up):
+    rereading = "{% for m in messages %}{% for other in messages if X %}{% endfor %}{% endfor %}"
+    messages = [user("a")] * 400
+    assert render("chatml", messages) == "<user>a" * 400 + "<A>"
+    start = next(slow_clock)
+    with pytest.raises(InvalidRequestError, match=r"more than 4\.0 s of CPU time"):
+        render(rereading.replace("X", look_up) + TEMPLATES["chatml"], messages)
+    assert next(slow_clock) - start < 4500
+    assert render("chatml", messages[:1]) == "<user>a<A>"
+
+
+def test_all_the_renderings_of_a_request_share_one_budget(slow_clock):
+    assert render("chatml", [user("a")] * 800) == "<user>a" * 800 + "<A>"
+    with pytest.raises(InvalidRequestError, match="CPU time"):
+        render("chatml", [user("<")] * 800)  # which takes one rendering more
+
+
+def test_time_that_a_thread_spends_waiting_is_not_counted(slow_clock, monkeypatch):
+    monkeypatch.setattr(render_budget, "thread_time", lambda: 0.0)
+    assert render("chatml", [user("a")] * 1500) == "<user>a" * 1500 + "<A>"
+
+
+def special_tokens(template, prompt):
+    tokenizer = loaded(template)[0]
+    ids = tokenizer.encode(prompt, add_special_tokens=False)
+    return [tokenizer.special_spellings[token] for token in ids if token in tokenizer.special_ids]
+
+
+def with_schema(**properties):
+    return [{"type": "function", "function": {"name": "look", "parameters": {"properties": properties}}}]
+
+
+EACH = "{% for m in messages %}X{% endfor %}</s>"
+KEYS = "{% for t in tools or [] %}{{ t.function.name }}{% for key in t.function.parameters.properties %}"
+BRACKETING = KEYS + "<{{ key }}>{% endfor %}{% endfor %}" + EACH.replace("X", "{{ m.content }}")
+
+
+@pytest.mark.parametrize(
+    ("written", "texts", "text"),
+    [
+        ("{{ m.content.replace('/think', '') }}", ["x<pa/thinkd></think/s>"], "x<pad></s>"),
+        ("{{ m.content }}", ["a</", "s>b"], "a</s>b"),
+        ("{{ m.content }}", ["<", "pa", "d", ">"], "<pad>"),
+        ("{{ m.content | trim }}", ["<pa ", " d>"], "<pad>"),
+        ("{{ m.content | lower }}", ["<PAD>"], "<pad>"),
+        ("<{{ m.content }}", ["pad>"], "<pad>"),
+        ("{{ m.content }}>", ["<pad"], "<pad>"),
+        ("<{{ m.content }}>", ["/s", "pad"], "</s><pad>"),
+        ("{{ [m.content] | string }}", ["a </s>"], "['a </s>']"),
+        ("{{ m.content | tojson(ensure_ascii=true) }}", ["é</s>"], r'"\u00e9</s>"'),
+        ("{{ m.content }}", ["90417263</s>", r"\ufdd0\ufdef\ufdd1"], r"90417263</s>\ufdd0\ufdef\ufdd1"),
+    ],
+)
+def test_text_stays_text_whatever_the_template_does_to_it(written, texts, text):
+    template = EACH.replace("X", written)
+    prompt, tokenizer = render(template, list(map(user, texts))), loaded(template)[0]
+    assert special_tokens(template, prompt) == ["</s>"]
+    assert tokenizer.decode(tokenizer.encode(prompt, add_special_tokens=False)) == text + "</s>"
+
+
+def test_a_key_that_the_template_puts_in_brackets_stays_text():
+    prompt = render(BRACKETING, [user("a")], with_schema(pad={}, s={}))
+    assert loaded(BRACKETING)[0].unescape(prompt) == "look<pad><s>a</s>"
+    assert special_tokens(BRACKETING, prompt) == ["</s>"]
+
+
+def test_a_template_still_reads_tags_in_text_and_makes_tokens_of_roles_and_variables():
+    template = "<{{ mode }}>" + EACH.replace("X", "<{{ m.role }}>{{ m.content.split('</think>')[-1] }}")
+    messages = [user("a[0] < b"), assistant("<think>Hm.</think>s"), said("s")("s")]
+    prompt = render(template, messages, chat_template_kwargs={"mode": "pad"})
+    assert prompt == "<pad><user>a[0] < b<assistant>s<s>s</s>"
+
+
+def test_escaping_cannot_make_a_prompt_much_longer(monkeypatch):
+    monkeypatch.setattr(escaping, "MAX_MARKED_BRACKETS", 10)
+    assert render(BRACKETING, [user("<" * 11)]) == "<" * 11 + "</s>"
+    with pytest.raises(InvalidRequestError, match="more than 10 brackets"):
+        render(BRACKETING, [user("<" * 11), user("pad>")])
+
+
+def test_a_templates_refusal_quotes_text_as_it_was_sent():
+    with pytest.raises(InvalidRequestError, match=r"messages: a</s>$"):
+        render("{{ raise_exception(messages[0].content) }}", [user("a</s>")])
+
+
+ONLY_USUAL_ROLES = EACH.replace(
+    "X", "{% if m.role in ['user', 'assistant'] %}({{ m.role }}){{ m.content }}{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "prompt"),
+    [
+        (ONLY_USUAL_ROLES, [user("a"), said("critic")("b")], "(user)a(user)critic: b</s>"),
+        (ONLY_USUAL_ROLES + "{# 'critic' #}", [said("critic")("b")], "(user)critic: b</s>"),
+        ("gemma2", [user("a"), said("narrator")("b")], "<U>a\n\nnarrator: b<A>"),
+        ("chatml", [said("critic")("b")], "<critic>b<A>"),
+        ("{{ messages[-1].content }}", [user("a"), assistant("b"), user("c")], "c"),
+        ("chatml", [user([{"type": "video_url", "text": "a"}])], "<user>a<A>"),
+        ("qwen3_5", [user("a"), assistant("b", reasoning={"effort": 1})], "<user>a<assistant>b<A>"),
+        ("qwen3_5", [user("a"), assistant("b", thinking=True, reasoning="c")], "<user>a<assistant>(c)b<A>"),
+        ("chatml", [assistant("a", function_call="auto", tool_calls={})], "<assistant>a<A>"),
+        ("llama3", [assistant("", tool_calls={"id": 7, "name": "f"})], "<C>f{}<A>"),
+        ("llama3", [assistant("", tool_calls=["f"])], '<C>"f"<A>'),
+    ],
+)
+def test_what_is_odd_but_can_be_rendered_is_served(template, messages, prompt):
+    assert render(template, messages) == prompt
+
+
+def test_arguments_past_the_count_of_values_stay_text(monkeypatch):
+    monkeypatch.setattr(reading, "MAX_JSON_VALUES", 30)
+    messages = [calling("a", "b", form=lambda _: json.dumps({"at": [0] * 20}))]
+    first, second = (json.loads(text) for text in render("llama3", messages)[:-3].split("<C>look")[1:])
+    assert first == json.loads(second) == {"at": [0] * 20}
+
+
+def test_a_conversation_too_long_to_rearrange_is_rendered_as_it_is(monkeypatch):
+    monkeypatch.setattr(fitting, "MAX_REPAIRED_TURNS", 2)
+    messages = [user("a"), system("b"), user("c")]
+    assert render("gpt_oss", messages) == by_transformers("gpt_oss", messages, None)
+
+
+DEFAULTS = (
+    "{# <|channel|> functions. #}" + KEYS + "{% set p = t.function.parameters.properties[key] %}"
+    "({{ p.type + '' }} {{ p.description }}{% if p.default is defined %}"
+    "{{ '=' + (p.default if p.enum or p.oneOf else p.default | tojson) }}{% endif %})"
+    "{% endfor %}{% endfor %}" + TEMPLATES["chatml"]
+)
+
+
+@pytest.mark.parametrize(
+    ("schema", "listed"),
+    [
+        ({"type": "integer", "enum": [1, 2], "default": 1}, "(integer =1)(integer =2)"),
+        ({"type": "string", "oneOf": [{}], "default": None}, "(string =null)(integer =2)"),
+        ({"type": ["null"]}, '(any {"type": ["null"]})(integer {"type": "integer", "default": 2})'),
+    ],
+)
+def test_a_schema_that_the_template_refuses_is_simplified_and_stays_in_its_list(schema, listed):
+    tools = with_schema(a=schema, b={"type": "integer", "default": 2})
+    assert render(DEFAULTS, [user("Hi")], tools) == f"look{listed}<user>Hi<A>"
+
+
+def test_a_model_is_asked_only_for_calls_that_are_parsed():
+    refusing = "{% if tools and 'offered' not in tools | string %}{{ raise_exception('No.') }}{% endif %}"
+    with pytest.raises(InvalidRequestError, match=r"No\."):
+        render(refusing + DEFAULTS, [user("Hi")], TOOLS)
+    example = '<|action_start|><|plugin|>\n{"name": <its name>, "parameters": <a JSON object>}<|action_end|>'
+    prompt = render("{# <|action_start|> #}" + TEMPLATES["chatml"], [user("Hi")], TOOLS)
+    assert prompt == f"<system>{LISTED}{example}<user>Hi<A>"
+
+
+def test_text_beside_a_call_is_not_left_to_end_the_turn_after_its_results():
+    template = (
+        "{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls or [] %}"
+        "<C>{{ c.function | tojson }}{% for r in messages if r.tool_call_id == c.id %}<R>{{ r.content }}"
+        "{% endfor %}{% endfor %}{% if m.content %}{{ m.content }}<end>{% endif %}{% endfor %}"
+    )
+    prompt = render(template, [user("Hi"), calling("a", content="Wait."), result("a")])
+    assert prompt == 'Hi<end>Wait.<end><C>{"name": "look", "arguments": {"at": "a"}}<R>saw a'
+
+
+@pytest.mark.parametrize("template", ["qwen3_5", "deepseek", "chatml", "smollm3"])
+def test_results_take_the_order_of_their_calls_where_no_ids_are_written(template):
+    calls = [user("Hi"), calling("a", "b", "c")]
+    assert re.findall("saw (.)", render(template, [*calls, *map(result, "cab")])) == list("abc")
+    assert re.findall("saw (.)", render(template, [*calls, *map(result, "cxb")])) == list("cxb")
+
+
+@pytest.mark.parametrize(
+    ("written", "order", "ending"),
+    [
+        ("PARTS", "ab", "<tool>a<image><tool>b<image><A>"),
+        ("PARTS", "ba", "<tool>a\n[image 2]<tool>b\n[image 1]SHOWN"),
+        ("{{ m.content }}", "ab", "<tool>a\n[image 1]<tool>b\n[image 2]SHOWN"),
+        ("{{ m.content + '' }}", "ab", "<tool>a\n[image 1]<tool>b\n[image 2]SHOWN"),
+        ("{{ m.content[0].text }}", "ab", "<tool>a\n[image 1]<tool>b\n[image 2]SHOWN"),
+    ],
+)
+def test_an_image_in_a_result_reaches_the_model_in_its_order(written, order, ending):
+    template = TEMPLATES["qwen3_5"]
+    if written != "PARTS":
+        string = "{% if m.content is string %}{{ m.content }}"
+        template = template.replace(string, string + "{% elif m.role == 'tool' %}" + written)
+    results = [result(at) | {"content": [at, {"type": "image"}]} for at in order]
+    chat = Chat(messages=[user("Hi"), calling("a", "b"), *results])
+    prompt = loaded(template, takes_images=True)[1].render(chat)
+    assert prompt.endswith(ending.replace("SHOWN", "<user>[image 1]<image>[image 2]<image><A>"))
 
 
 def test_the_template_for_tools_is_used_only_with_tools():
@@ -306,17 +497,10 @@ def test_an_image_keeps_its_place_as_a_part_or_as_a_marker():
 @pytest.mark.parametrize(
     ("template", "messages", "cause"),
     [
-        ("gemma2", [user("a"), {"role": "narrator", "content": "b"}], "refused these messages: Take turns"),
-        ("{{ messages[-1].content }}", [user("a"), assistant("b"), user("c")], r"leave out messages\[0\]"),
-        ("chatml", [user([{"type": "video_url", "text": "a"}])], "video is not supported"),
+        ("chatml", [user([{"type": "video_url"}])], "video is not supported"),
         ("chatml", [user([{"type": "input_audio"}])], "audio is not supported"),
         ("chatml", [user([{"type": "image"}])], "this model takes no images"),
         ("chatml", [user({"text": "a"})], r"messages\[0\].content must be a string"),
-        ("chatml", [assistant("a", reasoning=["b"])], r"reasoning of messages\[0\] must be a string"),
-        ("chatml", [assistant("a", tool_calls={"name": "f"})], "must be a list of calls"),
-        ("chatml", [assistant("a", tool_calls=["f"])], 'needs a "function"'),
-        ("chatml", [assistant("a", tool_calls=[{"id": [], "name": "f"}])], "must be strings"),
-        ("llama3", [calling("a", "b", form=lambda _: str([0] * 140_000))], "more than 262144 JSON values"),
         ("gemma2", [user("a")] * 8193, "8193 messages and calls, and at most 8192"),
     ],
 )

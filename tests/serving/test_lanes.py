@@ -11,8 +11,9 @@ from tests.support.tiny import byte_tokenizer
 from ullage.config.limits import MIB, Limits
 from ullage.grammars.translation import CompileResult
 from ullage.messages.errors import InvalidRequestError
-from ullage.messages.requests import Request, SamplingParams
+from ullage.messages.requests import Chat, Request, SamplingParams
 from ullage.serving.admission import structured_outputs
+from ullage.serving.admission.conversations.render_budget import SlowRenderError
 from ullage.serving.admission.footprints import Screened
 from ullage.serving.admission.grammar_sandbox import Sandbox
 from ullage.serving.admission.input_processor import InputProcessor
@@ -99,6 +100,41 @@ def test_a_small_schema_waits_for_no_slow_request_and_those_go_one_at_a_time(kin
 
     asyncio.run(scenario())
     assert processor.held_count == 3
+
+
+def test_a_conversation_that_is_slow_to_render_leaves_its_lane_to_the_others():
+    tokenizer = Tokenizer(byte_tokenizer(), LIMITS.vocab_size, (2,))
+    processor = InputProcessor(LIMITS, tokenizer, SimpleNamespace(tokenizer=object()))
+    is_held, release = threading.Event(), threading.Event()
+
+    def render(chat, seconds=None):
+        text = chat.messages[0]["content"]
+        if text == "slow":
+            if seconds:
+                raise SlowRenderError("Too slow.")
+            is_held.set()
+            release.wait()
+        return text
+
+    processor.render = render
+
+    async def scenario():
+        lanes = AdmissionLanes(processor)
+
+        async def admit(text):
+            request = Request(Chat(messages=[{"role": "user", "content": text}]))
+            return (await lanes.admit(request, lanes.screen(request))).prompt_text
+
+        slow = asyncio.create_task(admit("slow"))
+        try:
+            assert await asyncio.to_thread(is_held.wait, 10)
+            assert await asyncio.wait_for(admit("fast"), 10) == "fast"
+        finally:
+            release.set()
+        assert await slow == "slow"
+        await lanes.close()
+
+    asyncio.run(scenario())
 
 
 def test_a_grammar_that_is_forgotten_while_its_request_waits_is_not_compiled_again(monkeypatch):

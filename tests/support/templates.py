@@ -82,7 +82,7 @@ TEMPLATES = {
     ),
     # Asks for calls after a tag of its own, and writes none.
     "granite": (
-        _LIST + "{% if tools %}Use <|tool_call|>.{% endif %}"
+        _LIST + "{% if tools %}Use <|tool_call|>.{% endif %}{# <|start_of_role|> #}"
         "{% for m in messages %}{{ '<' + m.role + '>' + m.content }}{% endfor %}" + _END
     ),
     # Reads content only as parts.

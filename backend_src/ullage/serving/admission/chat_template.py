@@ -18,7 +18,7 @@ from ullage.serving.admission.conversations.escaping import Escaper
 from ullage.serving.admission.conversations.fitting import fitted
 from ullage.serving.admission.conversations.reading import MessageReader, as_parts
 from ullage.serving.admission.conversations.render_budget import (
-    MAX_RENDER_SECONDS,
+    allowed_seconds,
     keep_to_budget,
     render_budget,
 )
@@ -50,7 +50,7 @@ class ChatRenderer:
         self._dialect = find_dialect(source, self._probe) if source else None
         self._escaper = Escaper(tokenizer, source or "")
 
-    def render(self, chat: Chat, seconds: float = MAX_RENDER_SECONDS) -> str:
+    def render(self, chat: Chat, seconds: float | None = None) -> str:
         """Special tokens in the result come from the template alone: those in the messages stay text."""
         if (dialect := self._dialect) is None:
             raise InvalidRequestError(
@@ -66,12 +66,14 @@ class ChatRenderer:
                 tools_variable=None,
                 writes_calls=False,
                 call_example=None,
-                spelt_calls=PLAIN_CALLS,
+                parsed_calls=PLAIN_CALLS,
+                writes_ids=False,
+                writes_text_after_results=False,
                 takes_object_arguments=True,
                 takes_text_arguments=False,
                 names_calls_by_id=False,
             )
-        with render_budget(seconds):
+        with render_budget(seconds or allowed_seconds(len(chat.messages))):
             marked = self._escaper.marked(self._read(chat, dialect))
             render, finish = partial(self._render, dialect), partial(self._escaper.prompt, marked)
             try:

@@ -17,7 +17,6 @@ from ullage.messages.plan import format_bytes
 from ullage.messages.requests import Chat, Request, SamplingParams
 from ullage.serving.admission import footprints
 from ullage.serving.admission.chat_template import ChatRenderer
-from ullage.serving.admission.conversations.render_budget import MAX_RENDER_SECONDS
 from ullage.serving.admission.footprints import Screened, token_bytes
 from ullage.serving.admission.images import ImageProcessor, check_file_size
 from ullage.serving.admission.structured_outputs import GrammarCompiler
@@ -91,7 +90,7 @@ class InputProcessor:
         held_bytes = prompt_bytes + listed_bytes + image_bytes + footprints.source_bytes(sampling)
         return Screened(input_bytes + listed_bytes, held_bytes)
 
-    def render(self, chat: Chat, seconds: float = MAX_RENDER_SECONDS) -> str:
+    def render(self, chat: Chat, seconds: float | None = None) -> str:
         text = self._chat_renderer.render(chat, seconds)
         self._checked_size(text)
         return text

@@ -1,4 +1,4 @@
-"""Rewritings of tools, calls and results, for templates that do not take them as they were sent."""
+"""Rewritings of calls and results, for templates that do not take them as they were sent."""
 
 import json
 import re
@@ -10,30 +10,15 @@ from itertools import count, groupby
 from typing import Any
 
 from ullage.serving.admission.conversations.dialect import THOUGHT, Conversation, Dialect, Message
-from ullage.serving.admission.conversations.reading import joined
+from ullage.serving.admission.conversations.reading import as_parts, joined
+from ullage.serving.admission.conversations.tool_repairs import function_of
 from ullage_protocol.replies.call_formats import CallFormat, JsonCall
-
-_NO_PARAMETERS = {"type": "object", "properties": {}}
-
-
-def complete_tools(conversation: Conversation, _: Dialect) -> Conversation:
-    def completed(function: Message) -> Message:
-        parameters = function.get("parameters")
-        return function | {
-            "description": function.get("description") or "",
-            "parameters": _NO_PARAMETERS | (parameters if isinstance(parameters, dict) else {}),
-        }
-
-    tools = [
-        {"type": "function", "function": completed(_function(tool))} for tool in conversation.tools or ()
-    ]
-    return replace(conversation, tools=tools or conversation.tools)
 
 
 def spell_out_tools(conversation: Conversation, dialect: Dialect) -> Conversation:
     if not conversation.tools:
         return conversation
-    listing = "\n".join(_dumps(_function(tool)) for tool in conversation.tools)
+    listing = "\n".join(_dumps(function_of(tool)) for tool in conversation.tools)
     example = dialect.call_example or _as_text(dialect.spelt_calls, [("<its name>", "<a JSON object>")])
     instructions = (
         f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nTo call one, write:\n{example}"
@@ -131,6 +116,34 @@ def name_ids(conversation: Conversation, dialect: Dialect) -> Conversation:
     return _with_ids(link_results(conversation, dialect), named)
 
 
+def order_results(conversation: Conversation, _: Dialect) -> Conversation:
+    """A model that is shown no ids pairs results with calls by their order."""
+    messages: list[Message] = []
+    for turn, results in _rounds(conversation.messages):
+        messages += [turn, *_in_order(turn, results)]
+    return replace(conversation, messages=messages)
+
+
+def result_images_to_user(conversation: Conversation, dialect: Dialect) -> Conversation:
+    """They follow the results, which name them. Images must keep their order, even where results do not."""
+    messages: list[Message] = []
+    numbers = count(1)
+    for turn, results in _rounds(conversation.messages):
+        messages.append(turn)
+        if dialect.writes_result_images and _in_order(turn, results) == results:
+            messages += results
+            continue
+        shown: list[Message] = []
+        for result in results:
+            texts = []
+            for part in as_parts(result["content"]):
+                texts.append(part["text"] if "text" in part else f"[image {next(numbers)}]")
+                shown += [] if "text" in part else [*as_parts(texts[-1]), part]
+            messages.append(result | {"content": "\n".join(texts)})
+        messages += [{"role": "user", "content": shown}] if shown else []
+    return replace(conversation, messages=messages)
+
+
 def one_call_in_a_turn(conversation: Conversation, _: Dialect) -> Conversation:
     """Each call is followed by its own result."""
     messages: list[Message] = []
@@ -161,7 +174,7 @@ def text_into_thought(conversation: Conversation, _: Dialect) -> Conversation:
 
 def text_before_calls(conversation: Conversation, _: Dialect) -> Conversation:
     def parted(message: Message) -> list[Message]:
-        if not message["content"]:
+        if not message["content"] or (conversation.is_continued and message is conversation.messages[-1]):
             return [message]
         return [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
 
@@ -207,13 +220,17 @@ def _rounds(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
         yield messages[start], messages[start + 1 : end]
 
 
+def _in_order(turn: Message, results: list[Message]) -> list[Message]:
+    """In the order of the turn's calls, if their ids tell it."""
+    calls = turn.get("tool_calls", ())
+    places = {call.get("id"): place for place, call in enumerate(calls)}
+    if len(places) < len(calls) or any(str(result.get("tool_call_id")) not in places for result in results):
+        return results
+    return sorted(results, key=lambda result: places[str(result["tool_call_id"])])
+
+
 def _is_result(message: Message) -> bool:
     return message["role"] in ("tool", "function") and "tool_calls" not in message
-
-
-def _function(tool: Message) -> Message:
-    function = tool.get("function")
-    return function if isinstance(function, dict) else tool
 
 
 def _without(message: Message, key: str) -> Message:

@@ -58,10 +58,23 @@ class Dialect:
     takes_text_arguments: bool = False
     needs_null_beside_calls: bool = False
     writes_text_beside_calls: bool = True
+    writes_text_after_results: bool = False  # that which was beside their calls
     writes_several_calls: bool = True
+    writes_ids: bool = False
+    writes_result_images: bool = False
     names_calls_by_id: bool = False
     call_example: str | None = None  # a call as the template writes it, if it lists no tools
-    spelt_calls: CallFormat = PLAIN_CALLS  # for calls that are given to the template as text
+    parsed_calls: CallFormat = PLAIN_CALLS  # how its model's replies are read
+
+    @property
+    def spelt_calls(self) -> CallFormat:
+        """For calls that are given to the template as text."""
+        return self.parsed_calls if isinstance(self.parsed_calls.arguments, JsonCall) else PLAIN_CALLS
+
+    @property
+    def can_spell_out_tools(self) -> bool:
+        """A model is never asked for calls that would not be read."""
+        return bool(self.call_example) or self.spelt_calls is self.parsed_calls
 
     def names_role(self, role: str) -> bool:
         """`function` is also a key, and a type, in most templates that know tools."""
@@ -81,10 +94,7 @@ def find_dialect(source: str, probe: Probe) -> Dialect:
             (option for option, text in prompts if wanted in text and f"'{wanted}'" not in text), None
         )
 
-    parsed = CALL_FORMATS[find_call_format("auto", source)]
-    plain = Dialect(
-        source=source, spelt_calls=parsed if isinstance(parsed.arguments, JsonCall) else PLAIN_CALLS
-    )
+    plain = Dialect(source=source, parsed_calls=CALL_FORMATS[find_call_format("auto", source)])
     forms = [plain, replace(plain, needs_parts=True)]
     asking = (Conversation([_ASKED], tools) for tools in (None, [_TOOL]))  # a `tool_use` template needs tools
     dialect = next(filter(None, (first(each, _ASKED["content"], forms) for each in asking)), None)
@@ -94,6 +104,7 @@ def find_dialect(source: str, probe: Probe) -> Dialect:
     variables = [replace(dialect, tools_variable=name) for name in _TOOLS_VARIABLES]
     listing = first(Conversation([_ASKED], [_TOOL]), "offered_f", variables)
     dialect = _with_calls(listing or replace(dialect, tools_variable=None), probe)
+    dialect = replace(dialect, writes_result_images=_writes_result_images(dialect, probe))
 
     turns = _calling(dialect) if dialect.writes_calls else [_ANSWERED]
     thinking = Conversation([_ASKED, turns[0] | {THOUGHT: _MARK}, *turns[1:]], [_TOOL])
@@ -131,9 +142,22 @@ def _with_calls(dialect: Dialect, probe: Probe) -> Dialect:
         writes_calls=True,
         writes_text_beside_calls=_MARK in with_text and "its value" in with_text,
         writes_several_calls=written(dialect, both).count("its value") > one.count("its value"),
+        writes_text_after_results=-1 < with_text.find(result["content"]) < with_text.find(_MARK),
+        writes_ids=one.count(_ID) > 1,
         names_calls_by_id=_NAME not in one and _ID in one,
         call_example=None if dialect.tools_variable else _call_example(dialect, probe),
     )
+
+
+def _writes_result_images(dialect: Dialect, probe: Probe) -> bool:
+    call, result = _calling(dialect)
+    text = {"type": "text", "text": _MARK}
+    without, with_image = (
+        probe(dialect, Conversation([_ASKED, call, result | {"content": parts}], [_TOOL]))
+        for parts in ([text], [text, {"type": "image"}])
+    )
+    is_written_as_data = any(form(text) in with_image for form in (repr, json.dumps))
+    return _MARK in with_image and with_image != without and not is_written_as_data
 
 
 def _calling(dialect: Dialect) -> list[Message]:

@@ -5,6 +5,7 @@ from functools import partial
 
 from ullage.messages.errors import InvalidRequestError
 from ullage.serving.admission.conversations import call_repairs as calls
+from ullage.serving.admission.conversations import tool_repairs as tools
 from ullage.serving.admission.conversations import turn_repairs as turns
 from ullage.serving.admission.conversations.dialect import Conversation, Dialect
 from ullage.serving.admission.conversations.sketch import Sketch
@@ -19,7 +20,11 @@ Render = Callable[[Conversation], str]  # raises an InvalidRequestError if the t
 _REPAIRS: tuple[Repair, ...] = (
     turns.unknown_roles_as_user,
     turns.unusual_roles_as_user,
-    calls.complete_tools,
+    tools.complete_tools,
+    tools.defaults_as_text,
+    tools.schemas_as_descriptions,
+    calls.result_images_to_user,
+    calls.order_results,
     calls.spell_out_tools,
     calls.spell_out_calls,
     calls.spell_out_results,
@@ -109,7 +114,10 @@ def _needed(conversation: Conversation, dialect: Dialect) -> list[Repair]:
     has_calls = any("tool_calls" in message for message in conversation.messages)
     has_no_tools = dialect.tools_variable is None
     needs: dict[Repair, bool] = {
-        calls.spell_out_tools: has_no_tools,
+        calls.result_images_to_user: any(isinstance(each["content"], list) for each in conversation.messages),
+        calls.order_results: has_calls and not dialect.writes_ids,
+        calls.text_before_calls: has_calls and dialect.writes_text_after_results,
+        calls.spell_out_tools: has_no_tools and dialect.can_spell_out_tools,
         calls.spell_out_calls: has_calls and not dialect.writes_calls,
         # A template that knows no tools may still write any role that it is given, which its model never saw.
         calls.spell_out_results: has_calls and not dialect.writes_calls and has_no_tools,
@@ -124,7 +132,8 @@ def _mildest_first(dialect: Dialect) -> list[Repair]:
     for_text = [] if dialect.writes_text_beside_calls else [calls.text_into_thought, calls.text_before_calls]
     return [
         turns.unknown_roles_as_user,
-        calls.complete_tools,
+        tools.complete_tools,
+        tools.defaults_as_text,
         calls.link_results,
         calls.name_results,
         calls.shorten_ids,
@@ -137,8 +146,9 @@ def _mildest_first(dialect: Dialect) -> list[Repair]:
         *([turns.one_answer_between_users] if for_text else []),
         turns.system_as_user,
         turns.unusual_roles_as_user,
+        tools.schemas_as_descriptions,
         calls.spell_out_results,
-        calls.spell_out_tools,
+        *([calls.spell_out_tools] if dialect.can_spell_out_tools else []),
         calls.spell_out_calls,
     ]
 

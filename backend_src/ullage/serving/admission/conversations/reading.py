@@ -25,7 +25,7 @@ _OTHER_MEDIA = {
 
 
 class MessageReader:
-    """For one request. Arguments are JSON in strings, which stay text past a count of values over all calls."""
+    """For one request: past a count of JSON values over all its calls, arguments stay text."""
 
     def __init__(self, dialect: Dialect, *, takes_images: bool) -> None:
         self._dialect, self._takes_images = dialect, takes_images

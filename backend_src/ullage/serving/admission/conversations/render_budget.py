@@ -11,8 +11,10 @@ from typing import Any
 
 from ullage.messages.errors import InvalidRequestError
 
-MAX_RENDER_SECONDS = 5.0  # of the thread's CPU time, for all the renderings of one request
+# Of the thread's CPU time, for all the renderings of one request.
 QUICK_RENDER_SECONDS = 0.2
+MAX_RENDER_SECONDS = 4.0
+_SECONDS_PER_MESSAGE = 1e-4  # more, so that no length is too much for a template that reads each one once
 
 
 class SlowRenderError(InvalidRequestError):
@@ -37,6 +39,10 @@ class _Budget:
 _BUDGET: ContextVar[_Budget | None] = ContextVar("render_budget", default=None)
 
 
+def allowed_seconds(message_count: int) -> float:
+    return MAX_RENDER_SECONDS + _SECONDS_PER_MESSAGE * message_count
+
+
 @contextmanager
 def render_budget(seconds: float) -> Iterator[None]:
     token = _BUDGET.set(_Budget(seconds))
@@ -44,7 +50,7 @@ def render_budget(seconds: float) -> Iterator[None]:
         yield
     except _Spent:
         raise SlowRenderError(
-            f"The model's chat template needs more than {seconds:g} s of CPU time for this conversation. "
+            f"The model's chat template needs more than {seconds:.1f} s of CPU time for this conversation. "
             "Send fewer messages, calls or tools."
         ) from None
     finally:
