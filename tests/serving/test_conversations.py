@@ -438,14 +438,20 @@ def test_a_model_is_asked_only_for_calls_that_are_parsed():
     assert prompt == f"<system>{LISTED}{example}<user>Hi<A>"
 
 
-def test_text_beside_a_call_is_not_left_to_end_the_turn_after_its_results():
+@pytest.mark.parametrize(
+    ("is_ended", "before_call"),
+    [("loop.last or m.role == 'user'", "Wait.(Hm.)"), ("true", "(Hm.\n\nWait.)")],
+)
+def test_text_beside_a_call_is_not_left_to_end_the_turn_after_its_results(is_ended, before_call):
+    """As in Gemma 4's, an assistant's turn is opened only after the user's."""
     template = (
-        "{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls or [] %}"
-        "<C>{{ c.function | tojson }}{% for r in messages if r.tool_call_id == c.id %}<R>{{ r.content }}"
-        "{% endfor %}{% endfor %}{% if m.content %}{{ m.content }}<end>{% endif %}{% endfor %}"
-    )
-    prompt = render(template, [user("Hi"), calling("a", content="Wait."), result("a")])
-    assert prompt == 'Hi<end>Wait.<end><C>{"name": "look", "arguments": {"at": "a"}}<R>saw a'
+        "{% for m in messages if m.role != 'tool' %}{% if m.thinking %}({{ m.thinking }}){% endif %}"
+        "{% for c in m.tool_calls or [] %}<C>{{ c.function | tojson }}"
+        "{% for r in messages if r.tool_call_id == c.id %}<R>{{ r.content }}{% endfor %}{% endfor %}"
+        "{{ m.content }}{% if m.content and (X) %}<end>{% endif %}{{ '<A>' if m.role == 'user' }}{% endfor %}"
+    ).replace("X", is_ended)
+    prompt = render(template, [user("Hi"), calling("a", content="Wait.", reasoning="Hm."), result("a")])
+    assert prompt == f'Hi<end><A>{before_call}<C>{{"name": "look", "arguments": {{"at": "a"}}}}<R>saw a'
 
 
 @pytest.mark.parametrize("template", ["qwen3_5", "deepseek", "chatml", "smollm3"])

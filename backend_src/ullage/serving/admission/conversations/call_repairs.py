@@ -172,6 +172,18 @@ def text_into_thought(conversation: Conversation, _: Dialect) -> Conversation:
     return _with_calling_turns(conversation, lambda message: [moved(message)])
 
 
+def latest_text_into_thought(conversation: Conversation, _: Dialect) -> Conversation:
+    """Only since the user last spoke, because earlier thoughts are not shown."""
+    messages = list(conversation.messages)
+    for place in reversed(range(len(messages) - conversation.is_continued)):
+        if (message := messages[place])["role"] == "user":
+            break
+        if "tool_calls" in message and isinstance(message["content"], str):
+            thought = "\n\n".join(filter(None, [message.get(THOUGHT), message["content"]]))
+            messages[place] = message | {THOUGHT: thought, "content": ""}
+    return replace(conversation, messages=messages)
+
+
 def text_before_calls(conversation: Conversation, _: Dialect) -> Conversation:
     def parted(message: Message) -> list[Message]:
         if not message["content"] or (conversation.is_continued and message is conversation.messages[-1]):

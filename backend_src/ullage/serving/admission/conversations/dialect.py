@@ -59,6 +59,7 @@ class Dialect:
     needs_null_beside_calls: bool = False
     writes_text_beside_calls: bool = True
     writes_text_after_results: bool = False  # that which was beside their calls
+    opens_turn_for_calls: bool = True  # false if those after an assistant's text are left outside any turn
     writes_several_calls: bool = True
     writes_ids: bool = False
     writes_result_images: bool = False
@@ -143,10 +144,19 @@ def _with_calls(dialect: Dialect, probe: Probe) -> Dialect:
         writes_text_beside_calls=_MARK in with_text and "its value" in with_text,
         writes_several_calls=written(dialect, both).count("its value") > one.count("its value"),
         writes_text_after_results=-1 < with_text.find(result["content"]) < with_text.find(_MARK),
+        opens_turn_for_calls=_opens_turn_for_calls(dialect, probe),
         writes_ids=one.count(_ID) > 1,
         names_calls_by_id=_NAME not in one and _ID in one,
         call_example=None if dialect.tools_variable else _call_example(dialect, probe),
     )
+
+
+def _opens_turn_for_calls(dialect: Dialect, probe: Probe) -> bool:
+    text, call = _ANSWERED | {"content": _MARK}, _calling(dialect)[0]
+    saying, calling, both = (
+        probe(dialect, Conversation([_ASKED, *turns])) for turns in ([text], [call], [text, call])
+    )
+    return both != saying + calling.removeprefix(saying.partition(_MARK)[0])
 
 
 def _writes_result_images(dialect: Dialect, probe: Probe) -> bool:

@@ -38,6 +38,7 @@ _REPAIRS: tuple[Repair, ...] = (
     turns.user_first,
     turns.merge_neighbours,
     calls.one_call_in_a_turn,
+    calls.latest_text_into_thought,
     calls.text_before_calls,
     calls.text_into_thought,
     turns.answer_before_user,
@@ -112,11 +113,13 @@ def _search(
 def _needed(conversation: Conversation, dialect: Dialect) -> list[Repair]:
     """The repairs that the dialect is known to need."""
     has_calls = any("tool_calls" in message for message in conversation.messages)
+    misplaces_text = has_calls and dialect.writes_text_after_results
     has_no_tools = dialect.tools_variable is None
     needs: dict[Repair, bool] = {
         calls.result_images_to_user: any(isinstance(each["content"], list) for each in conversation.messages),
         calls.order_results: has_calls and not dialect.writes_ids,
-        calls.text_before_calls: has_calls and dialect.writes_text_after_results,
+        calls.text_before_calls: misplaces_text and dialect.opens_turn_for_calls,
+        calls.latest_text_into_thought: misplaces_text and not dialect.opens_turn_for_calls,
         calls.spell_out_tools: has_no_tools and dialect.can_spell_out_tools,
         calls.spell_out_calls: has_calls and not dialect.writes_calls,
         # A template that knows no tools may still write any role that it is given, which its model never saw.
