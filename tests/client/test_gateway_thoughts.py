@@ -104,9 +104,10 @@ def test_an_earlier_thought_that_is_not_a_string_is_ignored():
         return handler(messages=messages).prompts[0].messages[-2].get("reasoning_content")
 
     assert kept(reasoning={"id": "x"}) is None and kept(reasoning_content=["x"], reasoning="So.") == "So."
+    assert kept(refusal=False, function_call="auto") is None and kept(function_call={"name": 3}) is None
 
 
-def test_images_in_results_follow_them_in_order_and_base64_may_have_lines():
+def test_a_result_may_hold_an_image_and_its_base64_may_have_lines():
     def result(file):
         image = {"type": "image_url", "image_url": f"data:image/png;base64,{encodebytes(file).decode()}"}
         return {"role": "tool", "content": ["Done.", image]}
@@ -115,10 +116,7 @@ def test_images_in_results_follow_them_in_order_and_base64_may_have_lines():
         messages=[*HELLO, result(b"a" * 99), result(b"b"), {"role": "assistant", "content": "So."}]
     )
     assert chat.options["images"] == [b"a" * 99, b"b"]
-    assert chat.prompts[0].messages[-4:-1] == [
-        *[{"role": "tool", "content": "Done."}] * 2,
-        {"role": "user", "content": [{"type": "image"}] * 2},
-    ]
+    assert chat.prompts[0].messages[-2]["content"] == [{"type": "text", "text": "Done."}, {"type": "image"}]
 
 
 @pytest.mark.parametrize("kind", ["video_url", "audio_url", "input_audio"])

@@ -136,10 +136,20 @@ class Message(Struct):
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: CalledFunction | None = None  # the older form of one tool call
-    refusal: str | None = None
-    reasoning: Any = None  # ignored unless it is a string: some clients keep other servers' objects here
+    # These are ignored if they have another type: clients send back whatever other servers put here.
+    function_call: Any = None  # a `CalledFunction`, the older form of one tool call
+    refusal: Any = None
+    reasoning: Any = None
     reasoning_content: Any = None  # the older name
+
+    def __post_init__(self) -> None:
+        for name in ("refusal", "reasoning", "reasoning_content"):
+            if not isinstance(getattr(self, name), str):
+                setattr(self, name, None)
+        try:
+            self.function_call = self.function_call and msgspec.convert(self.function_call, CalledFunction)
+        except msgspec.ValidationError:
+            self.function_call = None
 
 
 class Function(Struct, omit_defaults=True):

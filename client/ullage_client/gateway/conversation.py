@@ -3,7 +3,6 @@
 import base64
 import re
 from contextlib import suppress
-from itertools import groupby
 
 import msgspec
 
@@ -37,8 +36,7 @@ def read_conversation(messages: list[Message]) -> tuple[list[JsonObject], list[b
         }
         if message.name:
             turn["name"] = message.name
-        thoughts = (message.reasoning_content, message.reasoning)
-        if thought := next((each for each in thoughts if each and isinstance(each, str)), None):
+        if thought := message.reasoning_content or message.reasoning:
             turn["reasoning_content"] = thought
         if message.tool_call_id:
             turn["tool_call_id"] = message.tool_call_id
@@ -47,22 +45,7 @@ def read_conversation(messages: list[Message]) -> tuple[list[JsonObject], list[b
         elif message.function_call and message.function_call.name:
             turn["tool_calls"] = [calls.read(ToolCall(message.function_call))]
         conversation.append(turn)
-    return _with_images_after_results(conversation), images
-
-
-def _with_images_after_results(conversation: list[JsonObject]) -> list[JsonObject]:
-    """Few templates show an image in a tool's result, so a user's turn after the results has them."""
-    turns = []
-    for role, group in groupby(conversation, key=lambda turn: turn["role"]):
-        moved: list[JsonObject] = []
-        for turn in group:
-            if role == "tool" and isinstance(parts := turn["content"], list):
-                moved += [part for part in parts if part["type"] == "image"]
-                turn["content"] = "\n".join(part["text"] for part in parts if part["type"] == "text")
-            turns.append(turn)
-        if moved:
-            turns.append({"role": "user", "content": moved})
-    return turns
+    return conversation, images
 
 
 def _content(message: Message, field: str, images: list[bytes]) -> str | list[JsonObject]:
