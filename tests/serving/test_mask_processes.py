@@ -1,6 +1,9 @@
 """Grammars in their own processes, under the real scheduler and step loop, with SmolLM2's vocabulary."""
 
 import json
+import os
+import signal
+import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -18,8 +21,10 @@ from ullage.execution.loop import StepLoop
 from ullage.grammars import budgets, constraints, grammar_run, mask_process
 from ullage.grammars.constraints import Constraints
 from ullage.grammars.mask_process import MaskServer
+from ullage.grammars.mask_server import Forked
 from ullage.grammars.matchers import Grammars, Matchers
 from ullage.messages.engine import Abort, SequenceRequest, Submit
+from ullage.messages.framing import FrameReader
 from ullage.messages.requests import SamplingParams, TokenScore
 from ullage.messages.state import StateLayout
 from ullage.messages.steps import StepResult
@@ -231,6 +236,9 @@ def test_grammars_that_do_not_fit_the_shared_heap_together_take_turns(engine, sh
     monkeypatch.setattr(budgets, "_TURN_SECONDS", 0)
     words = " | ".join(f'"{index:x}-{index}"' for index in range(0, 7000, 7))
     first, second = (engine.submit(f"start: ({words})+", "7-7" * 8) for _ in range(2))
+    engine._loop.step()
+    while len(engine._constraints._shared_heap._byte_seconds) < 2:  # or one may end before the other asks
+        engine._constraints.wait()
     engine.run_until(lambda: first.tokens and second.tokens)
     assert not (first.ended or second.ended)
     assert len(engine._constraints._shared_heap._started_at) == 1
@@ -294,9 +302,11 @@ def test_a_stopped_process_is_killed_and_emptied_even_if_its_pid_was_still_unrea
     with EpollSelector() as selector:
         process = mask_process.MaskProcess(server, selector, None)
         assert selector.select(30)
-        pids = [child.pid for child in children()]
+        pid = FrameReader(Forked).feed(process._link.recv(64, socket.MSG_PEEK))[0].pid
+        assert pid in [child.pid for child in children()]
+        os.kill(pid, signal.SIGSTOP)  # or it may see its link close, and exit before it is killed
         process.kill()
-    assert len(released) == 1 and released[0] in pids
+    assert released == [pid]
 
 
 def test_catching_up_holds_up_nobody_and_an_abort_stops_it(engine):

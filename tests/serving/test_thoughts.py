@@ -240,9 +240,9 @@ def test_a_variable_that_breaks_the_template_by_its_type_is_named():
         model.admit(Chat(messages=chat().messages, chat_template_kwargs={"reasoning_effort": 3}))
 
 
-def test_a_budget_is_refused_for_a_model_with_no_known_thoughts():
-    with pytest.raises(InvalidRequestError, match=r"thinking_token_budget is 0.*reasoning_parser"):
-        Model(byte_tokenizer(), None).admit(chat(), budget=0)
+def test_a_budget_does_nothing_for_a_model_with_no_known_thoughts():
+    model = Model(byte_tokenizer(), None)
+    assert model.admit(chat(), budget=0).thought == model.admit(chat()).thought
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ullage.messages.errors import InvalidRequestError
 from ullage.messages.requests import Chat, Request
 from ullage.messages.thoughts import Ids, ThoughtRule
 from ullage.serving.tokenizer import Tokenizer
@@ -37,12 +36,7 @@ class ThoughtPlanner:
     def plan(self, request: Request, prompt: list[int], text: str | None) -> ThoughtPlan:
         budget, structure = request.sampling.thinking_token_budget, request.sampling.structured_outputs
         if (rule := self._rule) is None:
-            if budget is not None:
-                raise InvalidRequestError(
-                    f"thinking_token_budget is {budget}, but this model's files show no way to mark a "
-                    "thought. Leave it out, or name the way with the setting reasoning_parser."
-                )
-            return ThoughtPlan()
+            return ThoughtPlan()  # with no thought to end, any budget holds
         form, chat = rule.form, request.prompt if isinstance(request.prompt, Chat) else None
         text = text or self._tokenizer.decode(prompt[-_TAIL_TOKENS:])
         state = _state_after(text, form)
