@@ -302,6 +302,12 @@ def test_all_the_renderings_of_a_request_share_one_budget(slow_clock):
         render("chatml", [user("<")] * 800)  # which takes one rendering more
 
 
+def test_the_search_for_repairs_leaves_time_to_render_a_conversation_as_it_is(slow_clock):
+    template = "{% for m in messages if m.content %}{% endfor %}{{ messages[-1].content }}"
+    messages = [system("a"), *[user("b"), calling("c"), result("c"), said("critic")("d")] * 200, user("e")]
+    assert render(template, messages) == "e"
+
+
 def test_time_that_a_thread_spends_waiting_is_not_counted(slow_clock, monkeypatch):
     monkeypatch.setattr(render_budget, "thread_time", lambda: 0.0)
     assert render("chatml", [user("a")] * 1500) == "<user>a" * 1500 + "<A>"

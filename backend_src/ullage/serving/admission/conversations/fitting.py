@@ -8,10 +8,10 @@ from ullage.serving.admission.conversations import call_repairs as calls
 from ullage.serving.admission.conversations import tool_repairs as tools
 from ullage.serving.admission.conversations import turn_repairs as turns
 from ullage.serving.admission.conversations.dialect import Conversation, Dialect
+from ullage.serving.admission.conversations.render_budget import has_time_to_search
 from ullage.serving.admission.conversations.sketch import Sketch
 
 MAX_REPAIRED_TURNS = 8192  # messages and calls
-_MAX_SEARCHED_TURNS = 4 * MAX_REPAIRED_TURNS  # over all the sketches that are rendered whole
 
 Repair = Callable[[Conversation, Dialect], Conversation]
 Render = Callable[[Conversation], str]  # raises an InvalidRequestError if the template refuses
@@ -78,23 +78,20 @@ def _search(
     conversation: Conversation, dialect: Dialect, render: Render, needed: list[Repair]
 ) -> list[Repair]:
     """Adds repairs to those needed until the sketch is whole, and then takes away those that it can."""
-    sketch, spare_count = Sketch(conversation), _MAX_SEARCHED_TURNS // conversation.turn_count
+    sketch = Sketch(conversation)
 
     def is_whole(tried: Conversation) -> bool:
-        nonlocal spare_count
         try:
-            prompt = render(tried)
+            return sketch.is_whole_in(render(tried))
         except InvalidRequestError:
             return False
-        spare_count -= 1
-        return sketch.is_whole_in(prompt)
 
     tried = _repaired(sketch.conversation, dialect, needed)
     if is_whole(tried):
         return needed
     added: list[Repair] = []
     for repair in (repair for repair in _mildest_first(dialect) if repair not in needed):
-        if not spare_count:
+        if not has_time_to_search():
             return needed
         added.append(repair)
         previous, tried = tried, _repaired(sketch.conversation, dialect, [*needed, *added])
@@ -103,9 +100,11 @@ def _search(
     else:
         return needed
     for repair in reversed(added[:-1]):
+        if not has_time_to_search():
+            break
         fewer = [each for each in added if each is not repair]
         milder = _repaired(sketch.conversation, dialect, [*needed, *fewer])
-        if milder == tried or (spare_count and is_whole(milder)):
+        if milder == tried or is_whole(milder):
             added, tried = fewer, milder
     return [*needed, *added]
 

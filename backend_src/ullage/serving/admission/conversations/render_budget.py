@@ -14,6 +14,7 @@ from ullage.messages.errors import InvalidRequestError
 # Of the thread's CPU time, for all the renderings of one request.
 QUICK_RENDER_SECONDS = 0.2
 MAX_RENDER_SECONDS = 4.0
+_SEARCH_SECONDS = 2.0  # the rest is kept for the prompt itself
 _SECONDS_PER_MESSAGE = 1e-4  # more, so that no length is too much for a template that reads each one once
 
 
@@ -27,7 +28,8 @@ class _Spent(BaseException):
 
 class _Budget:
     def __init__(self, seconds: float) -> None:
-        self._end = thread_time() + seconds
+        self.start = thread_time()
+        self._end = self.start + seconds
         self.earliest_end = monotonic() + seconds  # that clock is read without a system call
 
     def check(self) -> None:
@@ -55,6 +57,11 @@ def render_budget(seconds: float) -> Iterator[None]:
         ) from None
     finally:
         _BUDGET.reset(token)
+
+
+def has_time_to_search() -> bool:
+    budget = _BUDGET.get()
+    return budget is None or thread_time() - budget.start < _SEARCH_SECONDS
 
 
 def keep_to_budget(template: str) -> None:
