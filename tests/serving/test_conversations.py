@@ -304,7 +304,7 @@ def test_all_the_renderings_of_a_request_share_one_budget(slow_clock):
 
 def test_the_search_for_repairs_leaves_time_to_render_a_conversation_as_it_is(slow_clock):
     template = "{% for m in messages if m.content %}{% endfor %}{{ messages[-1].content }}"
-    messages = [system("a"), *[user("b"), calling("c"), result("c"), said("critic")("d")] * 200, user("e")]
+    messages = [system("a"), *[user("b"), calling("c"), result("c"), said("critic")("d")] * 300, user("e")]
     assert render(template, messages) == "e"
 
 
