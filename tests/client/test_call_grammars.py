@@ -172,9 +172,18 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_place(name):
         forcing(functions_of({"f": record(**{f"p{n}": DIGIT for n in range(5000)})}), name)
 
 
+def test_a_forced_call_may_fit_any_of_several_objects(model):
+    tools = {"f": {"anyOf": [record(a=DIGIT), record(b={"type": "string"})]}}
+    model.follow(functions_of(tools), is_forced=True)
+    write = FAMILIES[model.name].write
+    assert model.can_write(write([("f", {"a": 1})])) and not model.can_write(write([("f", {"c": 1})]))
+    assert model.can_write(text := write([("f", {"b": "7"})]))
+    assert read([text], calls=model.name, tools=tools)[2] == [("f", {"b": "7"})]
+
+
 def test_schemas_that_a_syntax_cannot_spell_get_a_clear_error():
     with pytest.raises(FieldError, match="only if its top level"):
-        forcing(functions_of({"f": {"anyOf": [record(a=DIGIT), record(b=DIGIT)]}}), "qwen3_xml")
+        forcing(functions_of({"f": {"allOf": [record(a=DIGIT), record(b=DIGIT)]}}), "qwen3_xml")
     with pytest.raises(FieldError, match="cannot write the argument 'a>'"):
         forcing(functions_of({"f": record(**{"a>": DIGIT})}), "qwen3_xml")
     chain = {str(n): record(a={"$ref": f"#/$defs/{n + 1}"}) for n in range(500)}
@@ -273,7 +282,7 @@ def test_a_strict_call_that_is_not_forced_is_constrained_as_far_as_it_can_be(nam
     ]:
         assert model.can_write(write([(tool, arguments)])) == is_allowed, (tool, arguments)
     branch = write([("branches", {"$n" if name == "qwen3_xml" else "m": 1})])
-    assert model.can_write(branch.replace("{m:1}", '{"m": 1}'))  # Gemma 4 has JSON enforce the branches
+    assert model.can_write(branch)
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "llama3_json"])

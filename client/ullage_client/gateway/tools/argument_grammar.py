@@ -31,7 +31,7 @@ def argument_grammar(lark: Lark, form: CallFormat, tool: ToolSchema, title: str)
         case PythonArguments():
             return f'"(" {_Python(lark, tool, title).arguments()} ")"'
         case JsonArguments(quote) if quote:
-            return _RawStrings(lark, tool, title, quote).value(tool.root)
+            return lark.rule(" | ".join(map(_RawStrings(lark, tool, title, quote).value, tool.alternatives)))
     return lark.json(tool.root, title)
 
 
@@ -48,15 +48,18 @@ class _Syntax:
         raise NotImplementedError
 
     def arguments(self) -> str:
-        root = self._tool.root
-        if "$ref" in root:
-            root = self._tool.resolved({key: value for key, value in root.items() if key != "type"})
-        if (shape := self._tool.shaped(root, ObjectShape)) is None:
+        written = list(map(self._object, self._tool.alternatives))
+        if len(written) == 1 or not any(written):
+            return written[0]
+        return self._lark.rule(" | ".join(filter(None, written))) + ("" if all(written) else "?")
+
+    def _object(self, schema: Any) -> str:
+        if (shape := self._tool.shaped(schema, ObjectShape)) is None:
             raise FieldError(
                 "tools",
                 f"This model writes each argument by itself, so the schema of {self._title} can be enforced "
-                "only if its top level has just `properties`, `required` and `additionalProperties`. Move "
-                "the rest into a property.",
+                "only if its top level has just `properties`, `required` and `additionalProperties`, or is an "
+                "`anyOf` of such. Move the rest into a property.",
             )
         return self._members(shape)
 

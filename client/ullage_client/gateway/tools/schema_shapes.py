@@ -99,8 +99,7 @@ class ToolSchema:
     def argument(self, key: str) -> ValueShape:
         """For reading a reply, which cannot be refused: past the allowance, a new argument has no type."""
         try:
-            properties, schema = self._members.get("properties"), self._members.get("additionalProperties")
-            return self.value(properties.get(key, schema) if isinstance(properties, dict) else schema)
+            return self.value(self._properties.get(key, self._members.get("additionalProperties")))
         except FieldError:
             return ValueShape()
 
@@ -133,8 +132,28 @@ class ToolSchema:
             return None
 
     @cached_property
+    def alternatives(self) -> list[Any]:
+        """The schemas of which the arguments must fit one."""
+        root = self.root
+        if "$ref" in root:
+            root = self.resolved({key: value for key, value in root.items() if key != "type"})
+        is_union = constraints_of(root).keys() - {"type"} == {"anyOf"} and _listed(root["anyOf"])
+        return list(map(self.resolved, _listed(root["anyOf"]))) if is_union else [root]
+
+    @cached_property
     def _members(self) -> Schema:
         return constraints_of(self.resolved(self.root))
+
+    @cached_property
+    def _properties(self) -> Schema:
+        """Where alternatives share a key, it may be any of their schemas."""
+        found: dict[str, list[Any]] = {}
+        for each in self.alternatives:
+            properties = constraints_of(each).get("properties")
+            self.allowance.spend(scanned=len(properties) if isinstance(properties, dict) else 0)
+            for key, schema in properties.items() if isinstance(properties, dict) else ():
+                found.setdefault(key, []).append(schema)
+        return {key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in found.items()}
 
     def _types_of(self, schema: Any, depth: int = 0) -> frozenset[str]:
         self.allowance.spend()
