@@ -58,8 +58,8 @@ class _Syntax:
             raise FieldError(
                 "tools",
                 f"This model writes each argument by itself, so the schema of {self._title} can be enforced "
-                "only if its top level has just `properties`, `required` and `additionalProperties`, or is an "
-                "`anyOf` of such. Move the rest into a property.",
+                "only if its top level has just `properties`, `required` and `additionalProperties`, or is "
+                "an `anyOf` of such. Move the rest into a property.",
             )
         return self._members(shape)
 
