@@ -143,6 +143,7 @@ def test_a_request_past_its_timeout_is_unavailable(server):
 
 
 # This ends the module's server, so it stays last.
+@pytest.mark.slow
 def test_sigterm_lets_streams_finish_or_gives_them_a_final_error(narrow_server):
     server, processes = narrow_server, narrow_server.descendants()
     body = json.dumps({"prompt": "Count:", "stream": True, **ENDLESS}).encode()

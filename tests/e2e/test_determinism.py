@@ -51,6 +51,7 @@ def test_a_batch_of_16_changes_no_bit(smollm_server, alone):
     assert_idle_and_sealed(smollm_server)
 
 
+@pytest.mark.slow
 def test_another_chunk_size_changes_no_bit(uncached_server, alone):
     assert answers(uncached_server, REQUESTS[:2]) + answers(uncached_server, REQUESTS[2:]) == alone
     assert uncached_server.metric("ullage_prefix_hit_tokens_total") == 0

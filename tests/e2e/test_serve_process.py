@@ -53,6 +53,7 @@ def test_ctrl_c_leaves_nothing_even_where_every_path_has_spaces_and_accents(tiny
         ("bin/tritonserver", 1, "tritonserver was killed"),
     ],
 )
+@pytest.mark.slow
 def test_serve_fails_when_a_child_dies_for_good(unary_only, victim, death_count, message):
     with Server(repository=unary_only, triton_flags=["--disable-auto-complete-config"]) as server:
         status, refusal = unary_error(server, text_input="Is anybody there?")

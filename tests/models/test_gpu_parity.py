@@ -9,6 +9,8 @@ from tests.support.families import FAMILY_CASES
 from tests.support.tiny import TINY_VOCAB_SIZE
 from tests.support.triton_interpreter import interpreter_process
 
+EVERY_KERNEL = {"gpt2", "minimax_m2", "qwen3_5", "nemotron_h", "deepseek_v3", "gpt_oss", "gemma4"}
+
 
 @pytest.fixture(scope="module")
 def interpret():
@@ -16,7 +18,10 @@ def interpret():
         yield interpret
 
 
-@pytest.mark.parametrize("name", FAMILY_CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in EVERY_KERNEL else pytest.mark.slow) for name in FAMILY_CASES],
+)
 def test_chunked_cached_and_preempted_requests_match(saved_case, interpret, name):
     folder, model = saved_case(name)
     assert_scores_match(model, interpret(crowded_run_on_gpu_kernels, folder))

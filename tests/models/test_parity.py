@@ -23,7 +23,7 @@ def assert_matches(folder, model, token_count=300, settings=None, **options):
     torch.testing.assert_close(logits, oracle_logits(model, ids), rtol=0, atol=2e-3)
 
 
-@pytest.mark.parametrize("kernels_type", [ReferenceKernels, CpuKernels])
+@pytest.mark.parametrize("kernels_type", [pytest.param(ReferenceKernels, marks=pytest.mark.slow), CpuKernels])
 @pytest.mark.parametrize("name", CASES)
 def test_logits_match_at_every_position(saved_case, name, kernels_type):
     assert_matches(*saved_case(name), MAX_POSITIONS, ALL_POSITIONS, kernels_type=kernels_type)
