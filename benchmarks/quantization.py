@@ -23,9 +23,9 @@ from ullage.models.layers.context import BuildContext
 from ullage.models.rank_group import SingleRank
 from ullage.models.weights import load_weights
 from ullage_kernels.cpu.kernels import CpuKernels
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Batch, PagedCache
+from ullage_kernels.quantizing import INT8
 
 _TEXT = Path(__file__).parents[1] / "LICENSE"
 _BLOCK_SIZE = 16
@@ -56,7 +56,7 @@ def ullage_logits(model: str, ids: list[int], *, int8: bool) -> Tensor:
         spec=spec,
         kernels=CpuKernels(bounds, reserve),
         ranks=SingleRank(),
-        matrix_format=INT8 if int8 else MatrixFormat(bounds.weight_dtype),
+        matrix_format=INT8 if int8 else bounds.weight_dtype,
         weights=reserve,
         scratch=reserve,
     )

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ullage_kernels.formats import MatrixFormat, group_count, quantize
+from ullage_kernels import row_major
+from ullage_kernels.formats import MatrixFormat
 from ullage_kernels.operands import (
     Activation,
     Attention,
@@ -27,6 +28,7 @@ from ullage_kernels.operands import (
     Router,
     ScratchOperand,
 )
+from ullage_kernels.quantized_rows import QuantizedRows
 from ullage_kernels.sampling_tables import SampleResults, SamplerTables
 from ullage_kernels.scratch import Reserve, Scratch
 
@@ -73,22 +75,23 @@ class Kernels(ABC):
         Unless a set overrides this and `store`, its matrices are row-major.
         """
         *stack, rows, columns = shape
-        values = reserve(name, shape, format.dtype)
-        scale_shape = (*stack, rows, group_count(columns))
-        scales = reserve(f"{name}.scales", scale_shape, torch.float16) if format.scaled else None
         offsets = reserve(f"{name}.bias", (*stack, rows), self.activation_dtype) if bias else None
-        return Matrix(rows, columns, gated, format, values, scales, offsets)
+        if isinstance(format, torch.dtype):
+            return Matrix(rows, columns, gated, format, reserve(name, shape, format), offsets)
+        values, factors, groups = row_major.reserve_quantized(reserve, name, shape, format)
+        return Matrix(rows, columns, gated, format, values, offsets, factors, groups)
 
-    def store(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        """Convert and pack any run of rows, given on the host in any float dtype and with any strides.
+    def store(self, matrix: Matrix, first_row: int, rows: Tensor | QuantizedRows) -> None:
+        """Pack any run of rows from the host: floats of any dtype and strides, or else the matrix's format.
 
         This runs at load only, and may allocate a small multiple of `rows`, but nothing on a device.
         """
-        span = slice(first_row, first_row + len(rows))
-        if matrix.scales is not None:
-            rows, scales = quantize(rows)
-            matrix.scales[span].copy_(scales.contiguous())
-        matrix.values[span].copy_(rows.to(matrix.values.dtype).contiguous())
+        if isinstance(rows, QuantizedRows):
+            assert rows.format == matrix.format
+            row_major.write_rows(matrix, first_row, rows)
+        else:
+            assert isinstance(matrix.format, torch.dtype)
+            matrix.values[first_row : first_row + len(rows)].copy_(rows.to(matrix.format).contiguous())
 
     @abstractmethod
     def reserve_scratch(self, operand: ScratchOperand) -> None:
@@ -148,7 +151,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """out = x @ W.T + bias."""
+        """out = x @ W.T + bias. `out` may be a run of an activation's columns, from a multiple of 16.
+
+        With a quantised matrix a set may round x to 8 bits in groups, unless `weight_dtype` is float32.
+        """
 
     @abstractmethod
     def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor) -> None:

@@ -30,13 +30,15 @@ class Matrix:
     gated: bool
     format: MatrixFormat
     values: Tensor
-    scales: Tensor | None  # present when the format is scaled
     bias: Tensor | None  # [rows] in the activation dtype and in plain order; the caller fills it
+    factors: tuple[Tensor, ...] = ()  # of a quantised format, unless the set keeps them among `values`
+    groups: Tensor | None = None  # for a format with indexed groups
 
     def of_expert(self, index: int) -> "Matrix":
         """One matrix of a stack."""
-        scales, bias = (None if part is None else part[index] for part in (self.scales, self.bias))
-        return replace(self, values=self.values[index], scales=scales, bias=bias)
+        bias, groups = (None if part is None else part[index] for part in (self.bias, self.groups))
+        factors = tuple(factor[index] for factor in self.factors)
+        return replace(self, values=self.values[index], bias=bias, factors=factors, groups=groups)
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,7 @@ class Router:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """MLPs of one shape, as two stacks of matrices in one format. Their width need not be the router's."""
+    """MLPs of one shape, as two stacks of matrices, in any formats. Their width need not be the router's."""
 
     count: int
     top_k: int  # experts for each token

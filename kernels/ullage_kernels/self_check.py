@@ -168,7 +168,7 @@ def _on_meta(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def _product_tolerance(dtype: torch.dtype, matrix: Matrix) -> float:
-    return _INT8_TOLERANCE if matrix.format.scaled else _tolerance(dtype, matrix.format.dtype)
+    return _tolerance(dtype, matrix.format) if isinstance(matrix.format, torch.dtype) else _INT8_TOLERANCE
 
 
 def _tolerance(*dtypes: torch.dtype) -> float:

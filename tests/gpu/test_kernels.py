@@ -8,9 +8,9 @@ from tests.support import triton_expert_cases as expert_cases
 from tests.support import triton_latent_cases as latent_cases
 from tests.support import triton_recurrence_cases as recurrence_cases
 from tests.support.triton_sampler_cases import compare_sampler, edge_rows, narrow_rows, random_rows
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.gpu.launch import compiled_variant_count
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.self_check import check_kernels
 
 pytestmark = [
@@ -267,7 +267,7 @@ def test_a_graph_of_experts_replays_on_another_routing_without_compiling_or_allo
     side = cases.Side(GpuKernels, cases.bounds_for(torch.bfloat16), "cuda")
     torch.manual_seed(0)
     router = expert_cases.router_of(side, torch.randn(16, 64), top_k=2, scoring="softmax", renormalize=True)
-    experts = expert_cases.experts_of(side, torch.randn, MatrixFormat(torch.bfloat16), 16, 2, 64, 32, "silu")
+    experts = expert_cases.experts_of(side, torch.randn, torch.bfloat16, 16, 2, 64, 32, "silu")
     x = side.activations(torch.ones(token_count, 64))  # every token picks the same experts
     ids, weights = expert_cases.routed(side, router, x)
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from ullage_kernels.cpu.kernels import CpuKernels
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Batch, Norm
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 BOUNDS = Bounds(
@@ -26,9 +26,9 @@ BOUNDS = Bounds(
     thread_count=2,
 )
 FORMATS = {
-    "bfloat16": MatrixFormat(torch.bfloat16),
-    "float16": MatrixFormat(torch.float16),
-    "float32": MatrixFormat(torch.float32),
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
     "int8": INT8,
 }
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)

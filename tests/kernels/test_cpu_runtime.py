@@ -18,7 +18,6 @@ from numba.core import event
 from tests.support.server import wait_until
 from ullage_kernels.cpu import ceilings
 from ullage_kernels.cpu.kernels import CpuKernels
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import (
     Attention,
@@ -30,10 +29,11 @@ from ullage_kernels.operands import (
     Recurrence,
     Router,
 )
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.sampling_tables import SampleResults, SamplerTables
 
 TOKENS, WIDTH, VOCABULARY = 300, 512, 4000
-BFLOAT16 = MatrixFormat(torch.bfloat16)
+BFLOAT16 = torch.bfloat16
 
 
 def zeros(name, shape, dtype):

@@ -12,9 +12,9 @@ from tests.support import triton_latent_cases as latent_cases
 from tests.support import triton_recurrence_cases as recurrence_cases
 from tests.support.triton_interpreter import interpreter_process
 from tests.support.triton_sampler_cases import compare_sampler, edge_rows, narrow_rows, random_rows
-from ullage_kernels.formats import INT8
 from ullage_kernels.gpu import chunk_tiles
 from ullage_kernels.gpu.kernels import GpuKernels
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.self_check import check_kernels
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -21,11 +21,11 @@ from tests.support.triton_cases import (
     meta_recurrence,
 )
 from tests.support.triton_launches import SHARED_MEMORY_BYTES, recorded_launches, register_use
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.gpu import launch
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Batch, Norm, PagedCache
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.sampling_tables import FloatParam, IntParam, Outcome, Row, SampleResults, SamplerTables
 
 
@@ -118,7 +118,7 @@ class Model:
         )
         kernels = self.kernels = GpuKernels(bounds, meta)
         head_count, kv_head_count, head_size = shape.heads
-        format, slots = INT8 if shape.int8 else MatrixFormat(shape.dtype), bounds.max_sequences + 1
+        format, slots = INT8 if shape.int8 else shape.dtype, bounds.max_sequences + 1
         if shape.latent:
             self.mixer = meta_latent_attention(kernels, format, *shape.latent)
             head_count, latent_size, rotary_size, key_size, value_size = shape.latent

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.triton_cases import attention_of, bounds_for, meta_operands, meta_variations
-from ullage_kernels.formats import INT8
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.reference.kernels import ReferenceKernels
 from ullage_kernels.self_check import check_kernels
 

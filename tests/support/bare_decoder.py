@@ -11,9 +11,9 @@ from ullage.models.decoder import Decoder
 from ullage.models.layers.context import BuildContext
 from ullage.models.rank_group import SingleRank
 from ullage.models.weights import load_weights
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Batch, PagedCache
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 BLOCK_SIZE = 16
@@ -40,7 +40,7 @@ def build_decoder(spec, kernels_type=ReferenceKernels, group=None, reserve=zeros
         spec=spec,
         kernels=kernels,
         ranks=group or SingleRank(),
-        matrix_format=INT8 if int8 else MatrixFormat(kernels.bounds.weight_dtype),
+        matrix_format=INT8 if int8 else kernels.bounds.weight_dtype,
         weights=reserve,
         scratch=reserve,
     )

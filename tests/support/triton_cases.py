@@ -11,7 +11,6 @@ from itertools import accumulate
 
 import torch
 
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import (
@@ -24,6 +23,7 @@ from ullage_kernels.operands import (
     Recurrence,
     Router,
 )
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -82,9 +82,7 @@ def attention_of(head_count, kv_head_count, head_size, **options):
 def meta_experts(kernels, format, hidden_size, count, units, *, activation="silu", bias=False, **routing):
     """The router and the experts of one layer. Those with relu2 have no gate."""
     gated = activation != "relu2"
-    matrix = kernels.matrix(
-        meta, "", (count, hidden_size), MatrixFormat(kernels.bounds.weight_dtype), bias=bias
-    )
+    matrix = kernels.matrix(meta, "", (count, hidden_size), kernels.bounds.weight_dtype, bias=bias)
     router = Router(matrix=matrix, renormalize=True, **{"scoring": "softmax", **routing})
     gate_up = kernels.matrix(
         meta, "", (count, (1 + gated) * units, hidden_size), format, gated=gated, bias=bias
@@ -137,7 +135,7 @@ def grouped_sigmoid(count):
 def meta_operands(bounds, *, heads=(4, 2, 16), units=128, format=None, expert_count=16, top_k=3):
     """For the self-check: a layer with a soft cap, an MLP and experts."""
     kernels, hidden_size = ReferenceKernels(bounds, meta), heads[0] * heads[2]
-    format = format or MatrixFormat(bounds.weight_dtype)
+    format = format or bounds.weight_dtype
     return [
         kernels.matrix(meta, "", (3 * hidden_size, hidden_size), format, bias=True),
         attention_of(*heads, rotary=meta("", (bounds.max_context, heads[2]), torch.float32), soft_cap=50.0),
@@ -154,7 +152,7 @@ def meta_variations(
 ):
     """For the self-check, by name: operands with all that `meta_operands` leaves out."""
     kernels, (head_count, _, size) = ReferenceKernels(bounds, meta), heads
-    format = format or MatrixFormat(bounds.weight_dtype)
+    format = format or bounds.weight_dtype
     rotary = meta("", (bounds.max_context, size), torch.float32)
     scales = meta("", 4, torch.float32)
     router, clamped = meta_experts(
@@ -299,7 +297,7 @@ def compare_clamped_swiglu(device, dtype):
     """Both sides of each clamp, and every kind of number that a clamp could hide."""
 
     def work(side, draw, choices):
-        matrix = side.kernels.matrix(side.reserve, "", (80, 16), MatrixFormat(dtype), bias=True, gated=True)
+        matrix = side.kernels.matrix(side.reserve, "", (80, 16), dtype, bias=True, gated=True)
         side.kernels.store(matrix, 0, draw(80, 16) / 8)
         matrix.bias.copy_(8 * draw(80))
         matrix.bias[:3] = matrix.bias[43:46] = torch.tensor([torch.nan, torch.inf, -torch.inf])
@@ -324,7 +322,7 @@ def compare_matrices(device, dtype, int8, seed):
         for activation, count in (("silu", 1), ("gelu", 17), ("gelu_tanh", 130), ("relu", 3), ("relu2", 2)):
             for gated, bias in ((True, count > 3), (False, count <= 17)):
                 rows, columns = 2 * choices.randint(1, 70), choices.randint(1, 300)
-                format = INT8 if int8 else MatrixFormat(dtype)
+                format = INT8 if int8 else dtype
                 matrix = side.kernels.matrix(
                     side.reserve, "", (rows, columns), format, bias=bias, gated=gated
                 )

@@ -3,10 +3,10 @@
 import torch
 
 from tests.support.triton_cases import TOLERANCES, Side, bounds_for, compare, untouched
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.gpu.experts import sorting
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.operands import Experts, Matrix, Router
+from ullage_kernels.quantizing import INT8
 from ullage_kernels.scratch import Scratch
 
 _SIGMOID = {"scoring": "sigmoid", "renormalize": True, "biased": True, "scale": 2.5}
@@ -45,7 +45,7 @@ EXPERT_CASES = {
 
 
 def router_of(side, values, bias=None, weight_dtype=None, offsets=None, **options):
-    format = MatrixFormat(weight_dtype or side.kernels.bounds.weight_dtype)
+    format = weight_dtype or side.kernels.bounds.weight_dtype
     matrix = side.kernels.matrix(side.reserve, "", tuple(values.shape), format, bias=offsets is not None)
     side.kernels.store(matrix, 0, values)
     if offsets is not None:
@@ -152,7 +152,7 @@ def compare_experts(device, dtype, int8, count, top_k, hidden_size, units, activ
     """Random routings, then the largest step with every token on the same experts. One token is NaN."""
 
     def work(side, draw, choices):
-        format = INT8 if int8 else MatrixFormat(dtype)
+        format = INT8 if int8 else dtype
         experts = experts_of(side, draw, format, count, top_k, hidden_size, units, activation, *form)
         routings = [[choices.sample(range(count), top_k) for _ in range(size)] for size in token_counts]
         for ids in [*routings, routings[-1][:1] * token_counts[-1]]:
@@ -166,7 +166,7 @@ def compare_experts(device, dtype, int8, count, top_k, hidden_size, units, activ
 def check_order_of_sums(device, dtype):
     """Three equal experts, weighted 2**30, -2**30 and 1: only the order of `ids` decides if the 1 is lost."""
     side = Side(GpuKernels, bounds_for(dtype), device)
-    experts = experts_of(side, torch.ones, MatrixFormat(dtype), 3, 3, 16, 16, "relu")
+    experts = experts_of(side, torch.ones, dtype, 3, 3, 16, 16, "relu")
     ids = side.copy(torch.tensor([[2, 1, 0], [0, 2, 1]], dtype=torch.int32))
     weights = side.copy(torch.tensor([[2.0**30, -(2.0**30), 1], [1, 2.0**30, -(2.0**30)]]))
     out = side.blank(2, 16)
@@ -183,7 +183,7 @@ def compare_far_experts(device, dtype):
         stacks = []
         for rows, start, gated in ((32, 0, True), (16, 512, False)):
             values = memory.as_strided((6, rows, 16), (stride, 16, 1), start).copy_(draw(6, rows, 16) / 4)
-            stacks.append(Matrix(rows, 16, gated, MatrixFormat(dtype), values, None, None))
+            stacks.append(Matrix(rows, 16, gated, dtype, values, None, None))
         experts = Experts(count=6, top_k=2, gate_up=stacks[0], down=stacks[1], activation="silu")
         side.kernels.reserve_scratch(experts)
         yield mixed(side, draw, experts, [[5, 0], [4, 5]], draw(2, 16))

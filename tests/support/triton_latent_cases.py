@@ -3,9 +3,9 @@
 import torch
 
 from tests.support.triton_cases import TOLERANCES, batch_of, bounds_for, compare, untouched
-from ullage_kernels.formats import INT8, MatrixFormat
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.operands import LatentAttention, PagedCache
+from ullage_kernels.quantizing import INT8
 
 # A shape is the heads, then the sizes of the latent, a key's rotated and unrotated parts, and a value.
 LATENT_CASES = {
@@ -19,7 +19,7 @@ def latent_attention_of(side, draw, shape, int8=False):
     head_count, latent_size, rotary_size, key_size, value_size = shape
     kernels, stacks = side.kernels, []
     for rows, columns in ((latent_size, key_size), (value_size, latent_size)):
-        format = INT8 if int8 else MatrixFormat(kernels.bounds.weight_dtype)
+        format = INT8 if int8 else kernels.bounds.weight_dtype
         stacks.append(kernels.matrix(side.reserve, "", (head_count, rows, columns), format))
         for head in range(head_count):
             kernels.store(stacks[-1].of_expert(head), 0, draw(rows, columns) / latent_size**0.5)

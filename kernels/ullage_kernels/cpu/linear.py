@@ -22,8 +22,7 @@ from ullage_kernels.cpu.linear_tiles import (
     int8_gemv_tile,
     stored_columns,
 )
-from ullage_kernels.cpu.panels import HALF
-from ullage_kernels.formats import GROUP_SIZE
+from ullage_kernels.cpu.panels import GROUP_SIZE, HALF
 
 # Two registers of sums a row, which leaves just enough for the operands: AVX2 has 16, and AVX-512 has 32.
 _FLOAT_TILE_ROWS = 12 if LANES == 16 else 6

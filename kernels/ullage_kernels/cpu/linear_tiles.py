@@ -14,7 +14,7 @@ from ullage_kernels.cpu.language.specializing import as_number
 from ullage_kernels.cpu.language.target import PANEL
 from ullage_kernels.cpu.language.tiles import fma, full, to_floats
 from ullage_kernels.cpu.language.transfers import load, load_rows, store_rows
-from ullage_kernels.formats import GROUP_SIZE
+from ullage_kernels.cpu.panels import GROUP_SIZE
 
 _PAIRS = 2 * PANEL
 _LOOKAHEAD = 24 * PANEL

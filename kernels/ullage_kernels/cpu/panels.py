@@ -17,7 +17,8 @@ from ullage_kernels.cpu.language.specializing import by_format
 from ullage_kernels.cpu.language.target import PANEL
 from ullage_kernels.cpu.language.threads import in_parallel
 from ullage_kernels.cpu.language.transfers import read_float
-from ullage_kernels.formats import GROUP_SIZE
+
+GROUP_SIZE = 32
 
 HALF = PANEL // 2
 _ROWS_PER_TASK = 64

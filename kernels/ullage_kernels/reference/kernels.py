@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ullage_kernels.formats import GROUP_SIZE
+from ullage_kernels import row_major
 from ullage_kernels.interface import Kernels
 from ullage_kernels.operands import (
     SWIGLU_ALPHA,
@@ -166,7 +166,10 @@ class ReferenceKernels(Kernels):
         heads = queries.float().unflatten(1, (attention.head_count, -1))
         plain, rotated = heads.split([attention.key_up.columns, attention.rotary_size], dim=2)
         rotated = _rotated(rotated, None, angles)
-        key_up, value_up = (_widened(stack, slice(None)) for stack in (attention.key_up, attention.value_up))
+        key_up, value_up = (
+            torch.stack([_widened(stack.of_expert(head)) for head in range(attention.head_count)])
+            for stack in (attention.key_up, attention.value_up)
+        )
         for chunk in _chunks(batch):
             asking = batch.positions[chunk, None]
             context = torch.arange(int(asking[-1]) + 1, device=queries.device)
@@ -234,15 +237,14 @@ def _best_first(scores: Tensor) -> Tensor:
     return scores.argsort(dim=1, descending=True, stable=True)
 
 
-def _widened(matrix: Matrix, rows: Tensor | slice) -> Tensor:
-    values = matrix.values[rows].float()
-    if matrix.scales is None:
-        return values
-    return values * matrix.scales[rows].float().repeat_interleave(GROUP_SIZE, dim=-1)[..., : matrix.columns]
+def _widened(matrix: Matrix, rows: Tensor | None = None) -> Tensor:
+    if isinstance(matrix.format, torch.dtype):
+        return (matrix.values if rows is None else matrix.values[rows]).float()
+    return row_major.read_rows(matrix, torch.arange(matrix.rows) if rows is None else rows).dequantized()
 
 
 def _product(x: Tensor, matrix: Matrix) -> Tensor:
-    return functional.linear(x.float(), _widened(matrix, slice(None)), matrix.bias)
+    return functional.linear(x.float(), _widened(matrix), matrix.bias)
 
 
 def _normed(x: Tensor, norm: Norm) -> Tensor:

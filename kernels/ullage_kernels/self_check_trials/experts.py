@@ -17,7 +17,7 @@ _NEAR_TIE = 1e-4  # relative to the scores; rounding may break such a tie either
 
 
 def route(trial: Trial, like: Router) -> Iterator[Tensor]:
-    shape, dtype = (like.matrix.rows, like.matrix.columns), like.matrix.format.dtype
+    shape, dtype = (like.matrix.rows, like.matrix.columns), like.matrix.values.dtype
     values = trial.weights(*shape).to(dtype).float()
     matrix = trial.kernels.matrix(
         trial.reserve, "router", shape, like.matrix.format, bias=like.matrix.bias is not None

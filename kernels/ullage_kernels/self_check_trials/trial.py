@@ -15,6 +15,7 @@ from ullage_kernels.operands import (
     Matrix,
     Norm,
 )
+from ullage_kernels.quantized_rows import random_rows
 
 TOKENS = 80  # with 1, enough to reach the tiles for both small and large batches
 CONTEXT = 300
@@ -65,7 +66,13 @@ class Trial:
     ) -> Matrix:
         matrix = self.kernels.matrix(self.reserve, "matrix", shape, format, bias=bias, gated=gated)
         for part in [matrix] if len(shape) == 2 else map(matrix.of_expert, range(shape[0])):
-            self.kernels.store(part, 0, self.weights(matrix.rows, matrix.columns))
+            if isinstance(format, torch.dtype):
+                self.kernels.store(part, 0, self.weights(matrix.rows, matrix.columns))
+            else:
+                rows = random_rows(
+                    format, (matrix.rows, matrix.columns), matrix.columns**-0.5, self.generator
+                )
+                self.kernels.store(part, 0, rows)
         if matrix.bias is not None:
             # A gated matrix's offsets reach past the limits of clamped_swiglu.
             matrix.bias.copy_(self.random(*shape[:-1]) * (4 if gated else 1))

@@ -23,8 +23,9 @@ from ullage.models.sharding import vocab_rows_per_rank
 from ullage.models.vision.encoder import VisionEncoder, vision_bounds
 from ullage.models.vision.weights import load_vision_weights
 from ullage.models.weights import load_weights
-from ullage_kernels.formats import INT8, MatrixFormat
+from ullage_kernels.formats import MatrixFormat
 from ullage_kernels.interface import Bounds, Kernels
+from ullage_kernels.quantizing import INT8
 
 _SAMPLER_ROWS: dict[DeviceKind, int] = {"cpu": 64, "cuda": 256}
 
@@ -69,7 +70,7 @@ class RunnerBuilder:
 
     @property
     def matrix_format(self) -> MatrixFormat:
-        return INT8 if self.settings.quantization == "int8" else MatrixFormat(self.bounds.weight_dtype)
+        return INT8 if self.settings.quantization == "int8" else self.bounds.weight_dtype
 
     @cached_property
     def _dry_run(self) -> tuple[Ledger, ModelRunner]:

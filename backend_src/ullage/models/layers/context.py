@@ -48,7 +48,7 @@ class BuildContext:
     @property
     def float_format(self) -> MatrixFormat:
         """For a matrix that is too small to be worth quantising, or too sensitive."""
-        return MatrixFormat(self.kernels.bounds.weight_dtype)
+        return self.kernels.bounds.weight_dtype
 
     @property
     def hidden(self) -> Shard:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ullage.config.vision import MergerSpec, VisionSpec
-from ullage_kernels.formats import MatrixFormat
 from ullage_kernels.interface import Kernels
 from ullage_kernels.operands import Attention, Matrix, Norm
 from ullage_kernels.scratch import Reserve
@@ -102,7 +101,7 @@ class Tower:
         return Merger(patch_norm=patch_norm, merged_norm=merged_norm, matrices=matrices)
 
     def _matrix(self, rows: int, columns: int, *, bias: bool = True, gated: bool = False) -> Matrix:
-        floats = MatrixFormat(self.kernels.bounds.weight_dtype)  # int8 is for the decoder alone
+        floats = self.kernels.bounds.weight_dtype  # int8 is for the decoder alone
         matrix = self.kernels.matrix(
             self._weights, PLAN_LINE, (rows, columns), floats, bias=bias, gated=gated
         )

@@ -71,5 +71,5 @@ class ExpertCalls(MatrixCalls):
         self._require("expert scratch.assigned rows", row_count, torch.int32)
         self._require("expert scratch.rows", row_count * width, torch.float32)
         self._require("expert scratch.units", row_count * units, torch.float32)
-        if experts.down.format.scaled:
+        if experts.down.factors:
             self._require_int16_inputs(row_count, max(width, units))
