@@ -50,9 +50,8 @@ def test_a_soft_cap_keeps_float32s_precision_at_every_magnitude():
 
 
 @each_dtype
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
-def test_products_activations_and_embeddings_match_the_reference(dtype, int8):
-    cases.compare_matrices("cuda", dtype, int8, seed=int8)
+def test_products_activations_and_embeddings_match_the_reference(dtype):
+    cases.compare_matrices("cuda", dtype, seed=0)
 
 
 @each_dtype
@@ -75,15 +74,13 @@ def test_sorting_puts_every_assignment_in_one_tile_of_its_expert(token_count):
 
 
 @each_dtype
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
 @pytest.mark.parametrize("name", expert_cases.EXPERT_CASES)
-def test_experts_match_the_reference_even_when_every_token_picks_the_same(dtype, name, int8):
-    expert_cases.compare_experts("cuda", dtype, int8, *expert_cases.EXPERT_CASES[name])
+def test_experts_match_the_reference_even_when_every_token_picks_the_same(dtype, name):
+    expert_cases.compare_experts("cuda", dtype, *expert_cases.EXPERT_CASES[name])
 
 
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
-def test_experts_work_in_float32(int8):
-    expert_cases.compare_experts("cuda", torch.float32, int8, 3, 2, 40, 35, "gelu", [33])
+def test_experts_work_in_float32():
+    expert_cases.compare_experts("cuda", torch.float32, 3, 2, 40, 35, "gelu", [33])
 
 
 def test_a_tokens_experts_are_added_in_the_order_of_its_ids():
@@ -95,9 +92,8 @@ def test_experts_past_element_2_to_the_31_are_read():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
-def test_experts_match_the_reference_on_8192_tokens(int8):
-    expert_cases.compare_experts("cuda", torch.bfloat16, int8, 256, 8, 512, 128, "silu", [1, 300, 8192])
+def test_experts_match_the_reference_on_8192_tokens():
+    expert_cases.compare_experts("cuda", torch.bfloat16, 256, 8, 512, 128, "silu", [1, 300, 8192])
 
 
 @each_dtype
@@ -171,22 +167,22 @@ def test_the_sampler_matches_the_reference(dtype, vocab_size, make_rows):
     compare_sampler("cuda", dtype, make_rows, vocab_size, count=60)
 
 
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
-def test_the_self_check_passes_at_the_widths_of_llama_8b_with_256_experts(int8):
+@pytest.mark.parametrize("format", [None, INT8], ids=["plain", "int8"])
+def test_the_self_check_passes_at_the_widths_of_llama_8b_with_256_experts(format):
     bounds = cases.bounds_for(torch.bfloat16, vocab_size=128256, max_context=8192, sampler_rows=8)
     shape = {"heads": (32, 8, 128), "units": 14336, "expert_count": 256, "top_k": 8}
-    operands = cases.meta_operands(bounds, **shape, format=INT8 if int8 else None)
+    operands = cases.meta_operands(bounds, **shape, format=format)
     assert [
         result for result in check_kernels(GpuKernels, bounds, "cuda", operands) if not result.passed
     ] == []
 
 
 @each_dtype
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
-def test_the_self_check_passes_for_every_kind_of_operand_at_real_shapes(dtype, int8):
+@pytest.mark.parametrize("format", [None, INT8], ids=["plain", "int8"])
+def test_the_self_check_passes_for_every_kind_of_operand_at_real_shapes(dtype, format):
     bounds = cases.bounds_for(dtype, max_context=8192)
     shapes = {"heads": (16, 2, 512), "latent": (128, 512, 64, 128, 128), "state": (64, 16, 128, 128)}
-    variations = cases.meta_variations(bounds, **shapes, format=INT8 if int8 else None)
+    variations = cases.meta_variations(bounds, **shapes, format=format)
     results = check_kernels(
         GpuKernels, bounds, "cuda", [cases.meta_operands(bounds)[0], *variations.values()]
     )

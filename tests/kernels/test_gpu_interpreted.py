@@ -56,9 +56,8 @@ def test_a_soft_cap_keeps_float32s_precision_at_every_magnitude(interpret):
 
 
 @each_dtype
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
-def test_products_activations_and_embeddings_match_the_reference(interpret, dtype, int8):
-    interpret(cases.compare_matrices, "cpu", dtype, int8, seed=dtype.itemsize + int8)
+def test_products_activations_and_embeddings_match_the_reference(interpret, dtype):
+    interpret(cases.compare_matrices, "cpu", dtype, seed=dtype.itemsize)
 
 
 @pytest.mark.parametrize("name", expert_cases.ROUTER_CASES)
@@ -79,15 +78,13 @@ def test_sorting_puts_every_assignment_in_one_tile_of_its_expert(interpret, toke
     interpret(expert_cases.check_sorting, "cpu", token_count)
 
 
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
 @pytest.mark.parametrize("name", expert_cases.EXPERT_CASES)
-def test_experts_match_the_reference_even_when_every_token_picks_the_same(interpret, name, int8):
-    interpret(expert_cases.compare_experts, "cpu", torch.float16, int8, *expert_cases.EXPERT_CASES[name])
+def test_experts_match_the_reference_even_when_every_token_picks_the_same(interpret, name):
+    interpret(expert_cases.compare_experts, "cpu", torch.float16, *expert_cases.EXPERT_CASES[name])
 
 
-@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
-def test_experts_work_in_float32(interpret, int8):
-    interpret(expert_cases.compare_experts, "cpu", torch.float32, int8, 3, 2, 40, 35, "gelu", [33])
+def test_experts_work_in_float32(interpret):
+    interpret(expert_cases.compare_experts, "cpu", torch.float32, 3, 2, 40, 35, "gelu", [33])
 
 
 def test_a_tokens_experts_are_added_in_the_order_of_its_ids(interpret):
@@ -130,12 +127,9 @@ def test_a_nan_in_a_sequences_cache_reaches_its_output_alone(interpret):
     interpret(cases.compare_poisoned_values, "cpu", torch.float32)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("odd_sizes", torch.float32), ("int8", torch.float16), ("widest", torch.float16)],
-    ids=str,
-)
-def test_absorbed_latent_attention_matches_the_expanded_reference_over_a_pool_of_nan(interpret, name, dtype):
+@pytest.mark.parametrize("name", latent_cases.LATENT_CASES)
+def test_absorbed_latent_attention_matches_the_expanded_reference_over_a_pool_of_nan(interpret, name):
+    dtype = torch.float32 if name == "odd_sizes" else torch.float16
     interpret(latent_cases.compare_latent_attention, "cpu", dtype, **latent_cases.LATENT_CASES[name])
 
 

@@ -377,7 +377,7 @@ def test_kernels_name_their_constants_so_that_tritons_cache_is_keyed_on_them():
 EXPERTS = "router|select|assignments|grouped|weighted"
 COMPILED = [
     *(("llama", "", target) for target in SHARED_MEMORY_BYTES),
-    *(("int8", "embed|int8", target) for target in SHARED_MEMORY_BYTES),
+    *(("int8", "embed|quantized", target) for target in SHARED_MEMORY_BYTES),
     *(("qwen3_moe", EXPERTS, target) for target in SHARED_MEMORY_BYTES),
     *(("qwen3_moe_int8", "grouped", target) for target in SHARED_MEMORY_BYTES),
     ("mixtral", "router|select|grouped", 89),
@@ -430,7 +430,7 @@ def test_launched_variants_compile_within_the_targets_limits(name, kernel_names,
         assert compiled.metadata.global_scratch_size == 0, f"{each.name} would allocate at each launch"
         ptx, multiplies = (
             compiled.asm["ptx"],
-            each.name in ("multiply_int8", "multiply_by_head", "grouped_product", "router_logits"),
+            each.name in ("multiply_quantized", "multiply_by_head", "grouped_product", "router_logits"),
         )
         if (
             multiplies or each.name in ("attend", "prepare_tiles", "recur_by_tile")

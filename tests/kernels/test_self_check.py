@@ -32,7 +32,7 @@ class Bfloat16Kernels(ReferenceKernels):
     def activated_linear(self, x, matrix, activation, out):
         product = x.new_empty(len(x), matrix.rows)
         self.linear(x, matrix, product)
-        identity = replace(matrix, values=torch.eye(matrix.rows), scales=None, bias=None)
+        identity = replace(matrix, format=torch.float32, values=torch.eye(matrix.rows), bias=None)
         super().activated_linear(product, identity, activation, out)
 
     def sum_squares(self, x, out):

@@ -23,7 +23,6 @@ from ullage_kernels.operands import (
     Recurrence,
     Router,
 )
-from ullage_kernels.quantizing import INT8
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -317,15 +316,12 @@ def check_soft_cap_precision(device):
     torch.testing.assert_close(capped.cpu().double(), 50 * (x.double() / 50).tanh(), rtol=2e-6, atol=0)
 
 
-def compare_matrices(device, dtype, int8, seed):
+def compare_matrices(device, dtype, seed):
     def work(side, draw, choices):
         for activation, count in (("silu", 1), ("gelu", 17), ("gelu_tanh", 130), ("relu", 3), ("relu2", 2)):
             for gated, bias in ((True, count > 3), (False, count <= 17)):
                 rows, columns = 2 * choices.randint(1, 70), choices.randint(1, 300)
-                format = INT8 if int8 else dtype
-                matrix = side.kernels.matrix(
-                    side.reserve, "", (rows, columns), format, bias=bias, gated=gated
-                )
+                matrix = side.kernels.matrix(side.reserve, "", (rows, columns), dtype, bias=bias, gated=gated)
                 weights = (draw(columns, rows) / 16).T
                 side.kernels.store(matrix, 1, weights[1:])
                 side.kernels.store(matrix, 0, weights[:1])

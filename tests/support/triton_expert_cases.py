@@ -6,7 +6,6 @@ from tests.support.triton_cases import TOLERANCES, Side, bounds_for, compare, un
 from ullage_kernels.gpu.experts import sorting
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.operands import Experts, Matrix, Router
-from ullage_kernels.quantizing import INT8
 from ullage_kernels.scratch import Scratch
 
 _SIGMOID = {"scoring": "sigmoid", "renormalize": True, "biased": True, "scale": 2.5}
@@ -126,10 +125,10 @@ def check_sorting(device, token_count):
     assert side.guards_hold()
 
 
-def experts_of(side, draw, format, count, top_k, hidden_size, units, activation, gated=True, bias=False):
+def experts_of(side, draw, dtype, count, top_k, hidden_size, units, activation, gated=True, bias=False):
     shape = (count, (1 + gated) * units, hidden_size)
-    gate_up = side.kernels.matrix(side.reserve, "", shape, format, gated=gated, bias=bias)
-    down = side.kernels.matrix(side.reserve, "", (count, hidden_size, units), format, bias=bias)
+    gate_up = side.kernels.matrix(side.reserve, "", shape, dtype, gated=gated, bias=bias)
+    down = side.kernels.matrix(side.reserve, "", (count, hidden_size, units), dtype, bias=bias)
     for stack in (gate_up, down):
         if bias:
             stack.bias.copy_(draw(count, stack.rows))
@@ -148,12 +147,11 @@ def mixed(side, draw, experts, ids, x):
     return out
 
 
-def compare_experts(device, dtype, int8, count, top_k, hidden_size, units, activation, token_counts, *form):
+def compare_experts(device, dtype, count, top_k, hidden_size, units, activation, token_counts, *form):
     """Random routings, then the largest step with every token on the same experts. One token is NaN."""
 
     def work(side, draw, choices):
-        format = INT8 if int8 else dtype
-        experts = experts_of(side, draw, format, count, top_k, hidden_size, units, activation, *form)
+        experts = experts_of(side, draw, dtype, count, top_k, hidden_size, units, activation, *form)
         routings = [[choices.sample(range(count), top_k) for _ in range(size)] for size in token_counts]
         for ids in [*routings, routings[-1][:1] * token_counts[-1]]:
             x = draw(len(ids), hidden_size)
@@ -183,7 +181,7 @@ def compare_far_experts(device, dtype):
         stacks = []
         for rows, start, gated in ((32, 0, True), (16, 512, False)):
             values = memory.as_strided((6, rows, 16), (stride, 16, 1), start).copy_(draw(6, rows, 16) / 4)
-            stacks.append(Matrix(rows, 16, gated, dtype, values, None, None))
+            stacks.append(Matrix(rows, 16, gated, dtype, values, None))
         experts = Experts(count=6, top_k=2, gate_up=stacks[0], down=stacks[1], activation="silu")
         side.kernels.reserve_scratch(experts)
         yield mixed(side, draw, experts, [[5, 0], [4, 5]], draw(2, 16))

@@ -3,26 +3,27 @@
 import torch
 
 from tests.support.triton_cases import TOLERANCES, batch_of, bounds_for, compare, untouched
+from tests.support.triton_format_cases import FORMATS, matrix_of
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.operands import LatentAttention, PagedCache
-from ullage_kernels.quantizing import INT8
 
 # A shape is the heads, then the sizes of the latent, a key's rotated and unrotated parts, and a value.
 LATENT_CASES = {
     "odd_sizes": {"shape": (3, 48, 48, 16, 80), "longest": 66},
-    "int8": {"shape": (2, 32, 16, 48, 16), "int8": True, "max_context": 256},
+    "int8": {"shape": (2, 32, 16, 48, 16), "format": FORMATS["q8_0"], "max_context": 256},
+    "int4": {"shape": (2, 48, 16, 16, 16), "format": FORMATS["q4_0"], "max_context": 256},
+    "fp8": {"shape": (2, 80, 16, 48, 32), "format": FORMATS["fp8_e8m0_blocks"], "max_context": 256},
     "widest": {"shape": (2, 512, 64, 128, 128), "longest": 17, "max_context": 288},
 }
 
 
-def latent_attention_of(side, draw, shape, int8=False):
+def latent_attention_of(side, draw, shape, format=None):
     head_count, latent_size, rotary_size, key_size, value_size = shape
-    kernels, stacks = side.kernels, []
-    for rows, columns in ((latent_size, key_size), (value_size, latent_size)):
-        format = INT8 if int8 else kernels.bounds.weight_dtype
-        stacks.append(kernels.matrix(side.reserve, "", (head_count, rows, columns), format))
-        for head in range(head_count):
-            kernels.store(stacks[-1].of_expert(head), 0, draw(rows, columns) / latent_size**0.5)
+    kernels, format = side.kernels, format or side.kernels.bounds.weight_dtype
+    stacks = [
+        matrix_of(side, draw, (head_count, *size), format, deviation=latent_size**-0.5)
+        for size in ((latent_size, key_size), (value_size, latent_size))
+    ]
     angles = 3 * draw(kernels.bounds.max_context, rotary_size // 2)
     attention = LatentAttention(
         head_count=head_count,
@@ -50,14 +51,14 @@ def attended(side, draw, attention, chunks, cache):
     return out
 
 
-def compare_latent_attention(device, dtype, *, shape, int8=False, longest=9, max_context=640):
+def compare_latent_attention(device, dtype, *, shape, format=None, longest=9, max_context=640):
     """A ragged batch, then decodes padded as for a graph, over a pool that is NaN where not in use."""
     known, width = max_context - 5, shape[1] + shape[2]
     ragged = [(1, 0, longest), (0, known, 3), (2, 15, 1)]
     decodes = [(0, known + 3, 1), (2, 16, 1), (3, 0, 1), (3, 0, 1)]
 
     def work(side, draw, choices):
-        attention, block_count = latent_attention_of(side, draw, shape, int8), max_context // 4
+        attention, block_count = latent_attention_of(side, draw, shape, format), max_context // 4
         table = torch.tensor(choices.sample(range(block_count), block_count), dtype=torch.int32).view(4, -1)
         pages = torch.full((block_count, 16, width), torch.nan)
         for slot, places in ((0, torch.arange(known)), (2, torch.arange(15))):

@@ -14,8 +14,9 @@ _SWIGLU_LIMIT = tl.constexpr(SWIGLU_LIMIT)
 
 def activate(product: Tensor, matrix: Matrix, activation: Activation | None, out: Tensor) -> None:
     """out = f(product + bias), times the second half if `out` is half as wide. `out` may be `product`."""
-    constants = {"PRODUCT_WIDTH": matrix.rows, "ACTIVATION": activation or "none"}
-    launch.run_over_rows(_activate, out.shape, product, matrix.bias, out, **constants)
+    strides = {"PRODUCT_STRIDE": product.stride(0), "STRIDE": out.stride(0)}
+    form = {"GATED": out.shape[1] < matrix.rows, "ACTIVATION": activation or "none"}
+    launch.run_over_rows(_activate, out.shape, product, matrix.bias, out, **strides, **form)
 
 
 def multiply(x: Tensor, factors: Tensor, activation: Activation | None) -> None:
@@ -59,26 +60,28 @@ def _activate(
     out: tl.tensor,
     token_count: tl.int32,
     WIDTH: tl.constexpr,
-    PRODUCT_WIDTH: tl.constexpr,
+    PRODUCT_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
 ) -> None:
     tokens, columns = tile_indices(TILE_TOKENS, TILE_WIDTH)
     inside = (tokens < token_count) & (columns < WIDTH)
-    sources = product + tokens * PRODUCT_WIDTH + columns
+    sources = product + tokens * PRODUCT_STRIDE + columns
 
     x = tl.load(sources, inside, 0.0).to(tl.float32)
     if bias is not None:
         x += tl.load(bias + columns, columns < WIDTH, 0.0)
-    if PRODUCT_WIDTH != WIDTH:
+    if GATED:
         up = tl.load(sources + WIDTH, inside, 0.0).to(tl.float32)
         if bias is not None:
             up += tl.load(bias + WIDTH + columns, columns < WIDTH, 0.0)
         x = gated(x, up, ACTIVATION)
     else:
         x = activated(x, ACTIVATION)
-    tl.store(out + tokens * WIDTH + columns, x, inside)
+    tl.store(out + tokens * STRIDE + columns, x, inside)
 
 
 @triton.jit(do_not_specialize=["token_count"])

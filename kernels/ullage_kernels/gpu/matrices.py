@@ -1,4 +1,4 @@
-"""Products with, and look-ups in, row-major weights of 16 or 32 bits or of int8."""
+"""Products with, and look-ups in, row-major weights of any format."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ullage_kernels.formats import GROUP_SIZE, group_count
+from ullage_kernels.formats import QuantizedFormat
 from ullage_kernels.gpu import launch
-from ullage_kernels.gpu.elementwise import tile_indices
+from ullage_kernels.gpu.weight_tiles import layout_of, tensors_of, weight_tile
 from ullage_kernels.operands import Matrix
 
 FEW_TOKENS = 64
 
-_GROUP_SIZE = tl.constexpr(GROUP_SIZE)
+_LEAST_COLUMNS = 32  # of a tile
+_EMBEDDED_COLUMNS = 1024
 
 
 class Tiling(NamedTuple):
@@ -31,11 +32,12 @@ class Tiling(NamedTuple):
 
 def tiling_for(dtype: torch.dtype, matrix: Matrix, *, few_tokens: bool) -> Tiling:
     """Tiles for `product_tile` on activations of `dtype`, within the 99 KiB of shared memory of sm_89."""
-    if dtype == torch.float32 or matrix.format.dtype not in (dtype, torch.int8):
+    quantized = isinstance(matrix.format, QuantizedFormat)
+    if dtype == torch.float32 or not (quantized or matrix.format == dtype):
         return Tiling(tokens=32, rows=64, columns=32, warps=4, stages=3)  # no tensor cores, so in registers
     if few_tokens:  # the product is bound by reading the weights: many programs, long reads
         return Tiling(tokens=16, rows=32, columns=256, warps=4, stages=3)
-    if matrix.format.scaled:
+    if quantized:
         # One stage: with more, Hopper's product is still reading its weights from registers when the next
         # ones are widened into them (https://github.com/triton-lang/triton/issues/9433).
         return Tiling(tokens=128, rows=128, columns=64, warps=8, stages=1)
@@ -43,26 +45,25 @@ def tiling_for(dtype: torch.dtype, matrix: Matrix, *, few_tokens: bool) -> Tilin
 
 
 def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """out = x @ W.T, without the bias.
+    """out = x @ W.T, without the bias. `out` may have a row stride, which cuBLAS takes as it is.
 
     `addmm` would send some shapes to cuBLASLt, which may allocate a workspace when it first meets one.
     """
-    if matrix.scales is None:
+    if isinstance(matrix.format, torch.dtype):
         torch.mm(x, matrix.values.t(), out=out)
         return
     token_count = x.shape[0]
     tiling = tiling_for(x.dtype, matrix, few_tokens=token_count <= FEW_TOKENS)
     launch.run(
-        _multiply_int8,
+        _multiply_quantized,
         (launch.tile_count(token_count, tiling.tokens), launch.tile_count(matrix.rows, tiling.rows)),
         x,
-        matrix.values,
-        matrix.scales,
+        tensors_of(matrix),
         out,
+        out.stride(0),
         token_count,
         matrix.rows,
-        COLUMNS=matrix.columns,
-        GROUPS=matrix.scales.shape[1],
+        LAYOUT=layout_of(matrix, tiling.columns),
         **tiling.constants(),
     )
 
@@ -72,8 +73,7 @@ def multiply_by_head(x: Tensor, stack: Matrix, out: Tensor) -> None:
     token_count, head_count, _ = x.shape
     tiling = tiling_for(x.dtype, stack, few_tokens=token_count <= FEW_TOKENS)
     tiling = tiling._replace(
-        rows=min(tiling.rows, launch.padded(stack.rows)),
-        columns=min(tiling.columns, max(GROUP_SIZE, launch.padded(stack.columns))),
+        rows=min(tiling.rows, launch.padded(stack.rows)), columns=_fitted(tiling.columns, stack)
     )
     launch.run(
         _multiply_by_head,
@@ -83,134 +83,136 @@ def multiply_by_head(x: Tensor, stack: Matrix, out: Tensor) -> None:
             head_count,
         ),
         x,
-        stack.values,
-        stack.scales,
+        tensors_of(stack),
         out,
         token_count,
         HEADS=head_count,
         HEAD_STRIDE=x.stride(1),
         ROWS=stack.rows,
-        COLUMNS=stack.columns,
-        GROUPS=group_count(stack.columns),
+        LAYOUT=layout_of(stack, tiling.columns),
         **tiling.constants(),
     )
 
 
 def embed(table: Matrix, ids: Tensor, first_id: int, scale: float, out: Tensor) -> None:
-    arguments = (ids, table.values, table.scales, out, first_id, table.rows, float(scale))
-    launch.run_over_rows(_embed, out.shape, *arguments, GROUPS=group_count(table.columns))
+    tile_columns = _fitted(_EMBEDDED_COLUMNS, table)
+    tile_tokens = 2 * _EMBEDDED_COLUMNS // tile_columns
+    launch.run(
+        _embed,
+        (launch.tile_count(len(ids), tile_tokens), launch.tile_count(table.columns, tile_columns)),
+        ids,
+        tensors_of(table),
+        out,
+        first_id,
+        table.rows,
+        float(scale),
+        len(ids),
+        LAYOUT=layout_of(table, tile_columns),
+        TILE_TOKENS=tile_tokens,
+        TILE_COLUMNS=tile_columns,
+        num_warps=8,
+    )
+
+
+def _fitted(tile_columns: int, matrix: Matrix) -> int:
+    return min(tile_columns, max(_LEAST_COLUMNS, launch.padded(matrix.columns)))
 
 
 @triton.jit
 def product_tile(
     inputs: tl.tensor,
     is_input: tl.tensor,
+    tensors: tl.tuple,
+    member: tl.tensor,
     rows: tl.tensor,
-    scales: tl.tensor,
     is_row: tl.tensor,
-    COLUMNS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The float32 products `[inputs, rows]`, summed in column order, given a pointer to the start of each.
+    """The float32 products `[inputs, rows]`, summed in column order, given a pointer to each input's start.
 
-    Int8 weights are scaled in float32 and rounded to the inputs' dtype. They are the left operand, which
+    Quantised weights are rounded to the inputs' dtype once they are scaled. They are the left operand, which
     tensor cores take from registers. Float weights of another dtype than the inputs multiply in float32.
     """
-    TILE_ROWS: tl.constexpr = rows.shape[0]
-    TILE_GROUPS: tl.constexpr = TILE_COLUMNS // _GROUP_SIZE
-    if scales is None:
-        sums = tl.full((inputs.shape[0], TILE_ROWS), 0.0, tl.float32)
+    if LAYOUT.codes == "native":
+        sums = tl.full((inputs.shape[0], rows.shape[0]), 0.0, tl.float32)
     else:
-        sums = tl.full((TILE_ROWS, inputs.shape[0]), 0.0, tl.float32)
-    for step in range((COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS):
+        sums = tl.full((rows.shape[0], inputs.shape[0]), 0.0, tl.float32)
+    for step in range((LAYOUT.columns + TILE_COLUMNS - 1) // TILE_COLUMNS):
         columns = step * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-        x = tl.load(inputs[:, None] + columns, is_input[:, None] & (columns < COLUMNS), 0.0)
-        weights = tl.load(rows[:, None] + columns, is_row[:, None] & (columns < COLUMNS), 0)
-        if scales is None:
+        x = tl.load(inputs[:, None] + columns, is_input[:, None] & (columns < LAYOUT.columns), 0.0)
+        weights = weight_tile(
+            tensors, member, rows.to(tl.int64)[:, None], is_row[:, None], step, LAYOUT, TILE_COLUMNS
+        )
+        if LAYOUT.codes == "native":
             if weights.dtype != x.dtype:
                 x, weights = x.to(tl.float32), weights.to(tl.float32)
             sums = tl.dot(x, tl.trans(weights), sums, input_precision="ieee")
         else:
-            groups = step * TILE_GROUPS + tl.arange(0, TILE_GROUPS)[None, :]
-            factors = tl.load(
-                scales[:, None] + groups, is_row[:, None] & (groups * _GROUP_SIZE < COLUMNS), 0.0
-            )
-            factors = tl.broadcast_to(factors[:, :, None], (TILE_ROWS, TILE_GROUPS, _GROUP_SIZE))
-            weights = weights.to(tl.float32) * tl.reshape(factors, (TILE_ROWS, TILE_COLUMNS)).to(tl.float32)
             sums = tl.dot(weights.to(x.dtype), tl.trans(x), sums, input_precision="ieee")
-    return sums if scales is None else tl.trans(sums)
+    return sums if LAYOUT.codes == "native" else tl.trans(sums)
 
 
-# With `row_count` left open the LM head, whose batches differ, shares its variants with the layers.
-@triton.jit(do_not_specialize=["token_count", "row_count"])
-def _multiply_int8(
+# With `row_count` left open, the matrices of one width and format share their variants.
+@triton.jit(do_not_specialize=["out_stride", "token_count", "row_count"])
+def _multiply_quantized(
     x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+    tensors: tl.tuple,
     out: tl.tensor,
+    out_stride: tl.int32,
     token_count: tl.int32,
     row_count: tl.int32,
-    COLUMNS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
-    rows = (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)
+    rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     is_token, is_row = tokens < token_count, rows < row_count
-    row_values, row_scales = values + rows * COLUMNS, scales + rows * GROUPS
-    sums = product_tile(x + tokens * COLUMNS, is_token, row_values, row_scales, is_row, COLUMNS, TILE_COLUMNS)
-    tl.store(out + tokens[:, None] * row_count + rows[None, :], sums, is_token[:, None] & is_row[None, :])
+    sums = product_tile(x + tokens * LAYOUT.columns, is_token, tensors, 0, rows, is_row, LAYOUT, TILE_COLUMNS)
+    tl.store(out + tokens[:, None] * out_stride + rows[None, :], sums, is_token[:, None] & is_row[None, :])
 
 
 @triton.jit(do_not_specialize=["token_count"])
 def _multiply_by_head(
     x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+    tensors: tl.tuple,
     out: tl.tensor,
     token_count: tl.int32,
     HEADS: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
-    rows, head = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(2)
+    rows, head = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(2).to(tl.int64)
     is_token, is_row = tokens < token_count, rows < ROWS
-    heads, stack_rows = tokens * HEADS + head, head * ROWS + rows
-    row_scales = None if scales is None else scales + stack_rows * GROUPS
-    inputs, row_values = x + heads * HEAD_STRIDE, values + stack_rows * COLUMNS
-    sums = product_tile(inputs, is_token, row_values, row_scales, is_row, COLUMNS, TILE_COLUMNS)
+    heads = tokens * HEADS + head
+    sums = product_tile(x + heads * HEAD_STRIDE, is_token, tensors, head, rows, is_row, LAYOUT, TILE_COLUMNS)
     tl.store(out + heads[:, None] * ROWS + rows[None, :], sums, is_token[:, None] & is_row[None, :])
 
 
 @triton.jit(do_not_specialize=["ids", "token_count", "first_id", "row_count"])
 def _embed(
     ids: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+    tensors: tl.tuple,
     out: tl.tensor,
     first_id: tl.int32,
     row_count: tl.int32,
     scale: tl.float32,
     token_count: tl.int32,
-    GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    tokens, columns = tile_indices(TILE_TOKENS, TILE_WIDTH)
-    inside = (tokens < token_count) & (columns < WIDTH)
-    rows = tl.load(ids + tokens, tokens < token_count, 0).to(tl.int64) - first_id
-    present = inside & (rows >= 0) & (rows < row_count)
-
-    vectors = tl.load(values + rows * WIDTH + columns, present, 0).to(tl.float32)
-    if scales is not None:
-        vectors *= tl.load(scales + rows * GROUPS + columns // _GROUP_SIZE, present, 0.0).to(tl.float32)
-    tl.store(out + tokens * WIDTH + columns, vectors * scale, inside)
+    tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]).to(tl.int64)
+    columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+    is_token = tokens < token_count
+    rows = tl.load(ids + tokens, is_token, 0).to(tl.int64) - first_id
+    present = is_token & (rows >= 0) & (rows < row_count)
+    vectors = weight_tile(tensors, 0, rows, present, tl.program_id(1), LAYOUT, TILE_COLUMNS).to(tl.float32)
+    tl.store(out + tokens * LAYOUT.columns + columns, vectors * scale, is_token & (columns < LAYOUT.columns))

@@ -13,6 +13,7 @@ from ullage_kernels.gpu.activations import activated, gated
 from ullage_kernels.gpu.elementwise import tile_indices
 from ullage_kernels.gpu.experts import sorting
 from ullage_kernels.gpu.matrices import Tiling, product_tile, tiling_for
+from ullage_kernels.gpu.weight_tiles import layout_of, tensors_of
 from ullage_kernels.operands import Activation, Experts, Matrix
 from ullage_kernels.scratch import Scratch
 
@@ -37,10 +38,14 @@ def mix_experts(
 ) -> None:
     units, outputs = scratch[_UNITS], scratch[_OUTPUTS]
     assert ids.numel() * experts.down.rows <= len(outputs)
-    tiling = tiling_for(x.dtype, experts.down, few_tokens=ids.numel() <= _FEW_ASSIGNMENTS * experts.count)
-    tiles = sorting.sort_by_expert(scratch, ids, experts.count, tiling.tokens)
-    _multiply(x, experts.gate_up, experts.activation, tiles, tiling, ids, units)
-    _multiply(units, experts.down, None, tiles, tiling, ids, outputs)
+    few_tokens = ids.numel() <= _FEW_ASSIGNMENTS * experts.count
+    first, second = (
+        tiling_for(x.dtype, each, few_tokens=few_tokens) for each in (experts.gate_up, experts.down)
+    )
+    assert first.tokens == second.tokens
+    tiles = sorting.sort_by_expert(scratch, ids, experts.count, first.tokens)
+    _multiply(x, experts.gate_up, experts.activation, tiles, first, ids, units)
+    _multiply(units, experts.down, None, tiles, second, ids, outputs)
     launch.run_over_rows(_weighted_sum, out.shape, outputs, weights, out, TOP_K=experts.top_k)
 
 
@@ -63,8 +68,7 @@ def _multiply(
             launch.tile_count(tiles.tile_count, neighbours),
         ),
         x,
-        stack.values,
-        stack.scales,
+        tensors_of(stack),
         stack.bias,
         tiles.experts,
         tiles.assignments,
@@ -72,9 +76,7 @@ def _multiply(
         tiles.tile_count,
         token_count,
         ROWS=stack.rows,
-        COLUMNS=stack.columns,
-        GROUPS=0 if stack.scales is None else stack.scales.shape[2],
-        EXPERT_STRIDE=stack.values.stride(0),
+        LAYOUT=layout_of(stack, tiling.columns),
         ACTIVATION=activation,
         GATED=stack.gated,
         TOP_K=top_k,
@@ -85,8 +87,7 @@ def _multiply(
 @triton.jit(do_not_specialize=["tile_experts", "tile_count", "token_count"])
 def _grouped_product(
     x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+    tensors: tl.tuple,
     bias: tl.tensor,
     tile_experts: tl.tensor,
     tile_assignments: tl.tensor,
@@ -94,9 +95,7 @@ def _grouped_product(
     tile_count: tl.int32,
     token_count: tl.int32,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    GROUPS: tl.constexpr,
-    EXPERT_STRIDE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -124,11 +123,8 @@ def _grouped_product(
         sources = assignments // TOP_K
     if GATED:
         rows = rows // 2 + rows % 2 * (ROWS // 2)
-    row_values = values + expert * EXPERT_STRIDE + rows.to(tl.int64) * COLUMNS
-    row_scales = None if scales is None else scales + (expert * ROWS + rows) * GROUPS
-    sums = product_tile(
-        x + sources * COLUMNS, is_assigned, row_values, row_scales, is_row, COLUMNS, TILE_COLUMNS
-    )
+    inputs = x + sources * LAYOUT.columns
+    sums = product_tile(inputs, is_assigned, tensors, expert, rows, is_row, LAYOUT, TILE_COLUMNS)
 
     if bias is not None:
         sums += tl.load(bias + expert * ROWS + rows, is_row, 0.0)[None, :]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ullage_kernels.gpu import launch
 from ullage_kernels.gpu.matrices import FEW_TOKENS, Tiling, product_tile, tiling_for
+from ullage_kernels.gpu.weight_tiles import layout_of
 from ullage_kernels.operands import Router
 from ullage_kernels.scratch import Scratch
 
@@ -45,7 +46,7 @@ def route(scratch: Scratch, x: Tensor, router: Router, ids: Tensor, weights: Ten
         scratch[_LOGITS],
         token_count,
         EXPERTS=matrix.rows,
-        COLUMNS=matrix.columns,
+        LAYOUT=layout_of(matrix, tiling.columns)._replace(columns=matrix.columns // split_count),
         SPLITS=split_count,
         **tiling.constants(),
     )
@@ -86,20 +87,19 @@ def _router_logits(
     logits: tl.tensor,
     token_count: tl.int32,
     EXPERTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     SPLITS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """`logits` is `[tokens, splits, experts]`: the sums over each split of the columns."""
+    """`logits` is `[tokens, splits, experts]`: the sums over each split, which has `LAYOUT`'s columns."""
     tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
     experts = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     is_token, is_expert = tokens < token_count, experts < EXPERTS
     split = tl.program_id(2)
-    first_column = split * (COLUMNS // SPLITS)
-    inputs, rows = x + tokens * COLUMNS + first_column, values + experts * COLUMNS + first_column
-    sums = product_tile(inputs, is_token, rows, None, is_expert, COLUMNS // SPLITS, TILE_COLUMNS)
+    inputs, tensors = x + (tokens * SPLITS + split) * LAYOUT.columns, (values + split * LAYOUT.columns,)
+    sums = product_tile(inputs, is_token, tensors, 0, experts, is_expert, LAYOUT, TILE_COLUMNS)
     places = logits + (tokens[:, None] * SPLITS + split) * EXPERTS + experts[None, :]
     tl.store(places, sums, is_token[:, None] & is_expert[None, :])
 
