@@ -126,7 +126,7 @@ def test_experts_match_the_reference(format, count, top_k, width, units, activat
     for ids, shares in *cases, same_experts:
         x = torch.randn(len(ids), width)
         actual, expected = (mixed(kernels, x, experts, ids, shares) for kernels, experts in sets)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3 if format.scaled else 2e-5)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
 
 
 @each_format
@@ -140,7 +140,7 @@ def test_experts_with_biases_match_the_reference(format, activation, rows):
     for token_count in 1, 40:
         x, choices = torch.randn(token_count, 45), uneven_choices(token_count, 5, 2)
         actual, expected = (mixed(kernels, x, experts, *choices) for kernels, experts in sets)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3 if format.scaled else 2e-5)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
 
 
 @each_format

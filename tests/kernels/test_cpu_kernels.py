@@ -10,7 +10,7 @@ import torch
 from ullage_kernels.cpu.kernels import CpuKernels
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Batch, Norm
-from ullage_kernels.quantizing import INT8
+from ullage_kernels.quantizing import INT8, quantize
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 BOUNDS = Bounds(
@@ -48,6 +48,8 @@ def build(kind=CpuKernels, **changes):
 
 
 def both(**changes):
+    """In float32, so that x is not rounded. `test_cpu_quantized` has the oracle for that."""
+    changes["weight_dtype"] = torch.float32
     return build(**changes), build(ReferenceKernels, **changes)
 
 
@@ -55,10 +57,14 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.view(torch.int32), expected.view(torch.int32))
 
 
+def in_format(values, format):
+    return values if isinstance(format, torch.dtype) else quantize(values, format)
+
+
 def stored(kernels, values, bias=None, gated=False, format=FORMATS["bfloat16"]):
     matrix = kernels.matrix(reserve, "w", tuple(values.shape), format, bias=bias is not None, gated=gated)
     for first in range(0, len(values), 75):
-        kernels.store(matrix, first, values[first : first + 75])
+        kernels.store(matrix, first, in_format(values[first : first + 75], format))
     if bias is not None:
         matrix.bias.copy_(bias)
     return matrix
@@ -67,7 +73,7 @@ def stored(kernels, values, bias=None, gated=False, format=FORMATS["bfloat16"]):
 def stored_stack(kernels, values, format, bias=None, gated=False):
     stack = kernels.matrix(reserve, "w", tuple(values.shape), format, bias=bias is not None, gated=gated)
     for index, rows in enumerate(values):
-        kernels.store(stack.of_expert(index), 0, rows)
+        kernels.store(stack.of_expert(index), 0, in_format(rows, format))
     if bias is not None:
         stack.bias.copy_(bias)
     return stack
@@ -114,7 +120,17 @@ def test_linear_matches_the_reference(format, shape):
     for token_count in 1, 2, 3, 4, 5, 6, 7, 16, 131:
         x = torch.randn(token_count, shape[1])
         actual, expected = (product(kernels, x, matrix) for kernels, matrix in sets)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4 if format.scaled else 2e-5)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
+
+
+@each_format
+@pytest.mark.parametrize("token_count", [1, 13])
+def test_linear_writes_to_a_run_of_columns(format, token_count):
+    kernels, x, wider = build(), torch.randn(token_count, 45), torch.full((token_count, 100), 7.0)
+    matrix = stored(kernels, torch.randn(37, 45), format=format)
+    expected = torch.nn.functional.pad(product(kernels, x, matrix), (16, 47), value=7.0)
+    kernels.linear(x, matrix, wider[:, 16:53])
+    assert_same_bits(wider, expected)
 
 
 @pytest.mark.parametrize("gated", [False, True])

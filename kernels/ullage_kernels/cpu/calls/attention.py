@@ -92,8 +92,7 @@ class AttentionCalls(MatrixCalls):
                 "attention scratch.staged", bounds.thread_count * SEGMENT * value_size, bounds.kv_dtype
             )
             for stack in attention.key_up, attention.value_up:
-                if stack.factors:
-                    self._require_int16_inputs(row_count, stack.columns)
+                self._reserve_for_product(stack, row_count)
 
     def _attend(
         self,

@@ -16,7 +16,7 @@ class ExpertCalls(MatrixCalls):
     def route(self, x: Tensor, router: Router, ids: Tensor, weights: Tensor) -> None:
         assert x.shape[0] <= self.bounds.max_tokens
         logits = self._addresses["expert scratch.logits"]
-        self._multiply_matrix(x, router.matrix, NO_ACTIVATION, logits)
+        self._multiply_matrix(x, router.matrix, NO_ACTIVATION, logits, router.matrix.rows)
         job = routing.RoutingJob(
             logits,
             x.shape[0],
@@ -71,5 +71,5 @@ class ExpertCalls(MatrixCalls):
         self._require("expert scratch.assigned rows", row_count, torch.int32)
         self._require("expert scratch.rows", row_count * width, torch.float32)
         self._require("expert scratch.units", row_count * units, torch.float32)
-        if experts.down.factors:
-            self._require_int16_inputs(row_count, max(width, units))
+        for stack in experts.gate_up, experts.down:
+            self._reserve_for_product(stack, row_count)

@@ -2,19 +2,25 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ullage_kernels.cpu import linear, panels
 from ullage_kernels.cpu.calls.launcher import Launcher, address
 from ullage_kernels.cpu.functions import ACTIVATION_CODES, NO_ACTIVATION
 from ullage_kernels.cpu.language.compiling import compiled
 from ullage_kernels.cpu.language.target import PANEL
-from ullage_kernels.cpu.linear_tiles import Product
-from ullage_kernels.cpu.panels import GROUP_SIZE
-from ullage_kernels.formats import MatrixFormat
+from ullage_kernels.cpu.products import panels
+from ullage_kernels.cpu.products.floats import FloatJob, multiply_floats
+from ullage_kernels.cpu.products.shares import Product
+from ullage_kernels.cpu.quantized import packing
+from ullage_kernels.cpu.quantized.blocks import QuantizedJob
+from ullage_kernels.cpu.quantized.decoding import QuantizedEmbedJob, embed_decoded, multiply_decoded
+from ullage_kernels.cpu.quantized.integer_product import multiply_integers
+from ullage_kernels.cpu.quantized.layout import MOST_FACTORS, Layout, Weights, layout_of
+from ullage_kernels.formats import MatrixFormat, QuantizedFormat
 from ullage_kernels.operands import Activation, Matrix
 from ullage_kernels.quantized_rows import QuantizedRows
 from ullage_kernels.scratch import Reserve
+
+_RECORDS = "rounded inputs"
 
 
 class MatrixCalls(Launcher):
@@ -29,71 +35,65 @@ class MatrixCalls(Launcher):
         gated: bool = False,
     ) -> Matrix:
         *stack, rows, columns = shape
-        panel_shape, groups = (*stack, -(-rows // PANEL)), -(-columns // GROUP_SIZE)
-        if not isinstance(format, torch.dtype):
-            values = reserve(name, (*panel_shape, groups * GROUP_SIZE // 2, PANEL, 2), torch.int8)
-            scales = reserve(f"{name}.scales", (*panel_shape, groups, PANEL), torch.float16)
-            self._require_int16_inputs(self.bounds.max_tokens, columns)
-        else:
-            values, scales = reserve(name, (*panel_shape, columns, PANEL), format), None
         offsets = reserve(f"{name}.bias", (*stack, rows), self.activation_dtype) if bias else None
-        return Matrix(rows, columns, gated, format, values, offsets, () if scales is None else (scales,))
+        if isinstance(format, torch.dtype):
+            values = reserve(name, (*stack, -(-rows // PANEL), columns, PANEL), format)
+            return Matrix(rows, columns, gated, format, values, offsets)
+        layout = self._layout(format, columns, rows // 2 if gated else 0)
+        codes, factors, table = packing.reserve_panels(reserve, name, shape, layout)
+        matrix = Matrix(rows, columns, gated, format, codes, offsets, factors, table)
+        self._reserve_for_product(matrix, self.bounds.max_tokens)
+        return matrix
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor | QuantizedRows) -> None:
         assert 0 <= first_row <= matrix.rows - len(rows)
-        if isinstance(rows, Tensor):
-            parts = [(matrix.values, rows.to(matrix.values.dtype))]
-        else:
-            values, scales = (rows.codes ^ 128).view(torch.int8), rows.factors[0]
-            padded = functional.pad(values, (0, -matrix.columns % GROUP_SIZE))
-            parts = [(matrix.values, padded), (matrix.factors[0], scales)]
-        for target, part in parts:
-            source = part.contiguous()
-            job = panels.PackJob(
-                source.data_ptr(),
-                target.data_ptr(),
-                first_row,
-                len(source),
-                target.shape[1],
-                matrix.rows // 2 if matrix.gated else 0,
-                target.dtype == torch.bfloat16,
-                self._pool.address,
-            )
-            compiled(panels.pack, torch.int32 if target.dtype == torch.float32 else torch.int16)(job)
+        if isinstance(rows, QuantizedRows):
+            assert rows.format == matrix.format
+            layout = self._layout(rows.format, matrix.columns, _gate_count(matrix))
+            packing.write_rows(matrix, layout, first_row, rows)
+            return
+        assert isinstance(matrix.format, torch.dtype)
+        source = rows.to(matrix.format).contiguous()
+        job = panels.PackJob(
+            source.data_ptr(),
+            matrix.values.data_ptr(),
+            first_row,
+            len(source),
+            matrix.columns,
+            _gate_count(matrix),
+            matrix.format == torch.bfloat16,
+            self._pool.address,
+        )
+        compiled(panels.pack, torch.int32 if matrix.format == torch.float32 else torch.int16)(job)
 
     def embed(self, table: Matrix, ids: Tensor, first_id: int, scale: float, out: Tensor) -> None:
         assert ids.dtype == torch.int32 and ids.is_contiguous()
-        job = panels.EmbedJob(
-            ids.data_ptr(),
-            out.data_ptr(),
-            ids.shape[0],
-            table.values.data_ptr(),
-            address(next(iter(table.factors), None)),
-            table.rows,
-            table.columns,
-            table.rows // 2 if table.gated else 0,
-            table.values.dtype == torch.bfloat16,
-            first_id,
-            scale,
-        )
-        self._run(compiled(panels.embed, table.values.dtype), job)
+        shape = table.rows, table.columns, _gate_count(table)
+        lookup = panels.Lookup(ids.data_ptr(), out.data_ptr(), ids.shape[0], *shape, first_id, scale)
+        if isinstance(table.format, torch.dtype):
+            job = panels.EmbedJob(lookup, table.values.data_ptr(), table.format == torch.bfloat16)
+            self._run(compiled(panels.embed, table.format), job)
+        else:
+            weights = self._weights(table, table.format)
+            self._run(compiled(embed_decoded, weights.layout), QuantizedEmbedJob(lookup, weights))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._multiply_matrix(x, matrix, NO_ACTIVATION, out.data_ptr())
+        self._multiply_matrix(x, matrix, NO_ACTIVATION, out.data_ptr(), out.stride(0))
 
     def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor) -> None:
-        self._multiply_matrix(x, matrix, ACTIVATION_CODES[activation], out.data_ptr())
+        self._multiply_matrix(x, matrix, ACTIVATION_CODES[activation], out.data_ptr(), _width(matrix))
 
-    def _require_int16_inputs(self, row_count: int, columns: int) -> None:
-        self._require("int16 inputs.values", row_count * -(-columns // GROUP_SIZE) * GROUP_SIZE, torch.int16)
-        self._require("int16 inputs.scales", row_count, torch.float32)
+    def _reserve_for_product(self, matrix: Matrix, row_count: int) -> None:
+        if isinstance(matrix.format, QuantizedFormat):
+            layout = self._layout(matrix.format, matrix.columns, _gate_count(matrix))
+            if layout.rounds:
+                record_count = row_count * -(-matrix.columns // layout.group)
+                self._require(_RECORDS, record_count * layout.record_words, torch.int32)
 
-    def _multiply_matrix(self, x: Tensor, matrix: Matrix, activation: int, out: int) -> None:
+    def _multiply_matrix(self, x: Tensor, matrix: Matrix, activation: int, out: int, out_stride: int) -> None:
         token_count, columns = x.shape
         assert columns == matrix.columns and (not matrix.factors or token_count <= self.bounds.max_tokens)
-        product = self._product(x.data_ptr(), token_count, matrix, activation, out)
-        job = linear.MultiplyJob(product, 1, 0, self._pool.address)
-        self._run(compiled(linear.multiply, matrix.values.dtype), job)
+        self._multiply(x.data_ptr(), token_count, matrix, out, out_stride, activation, 1, 0)
 
     def _multiply_stack(
         self,
@@ -105,23 +105,59 @@ class MatrixCalls(Launcher):
         starts: int = 0,
     ) -> None:
         """Each matrix takes its own run of the rows of x: as `starts` lists them, or else an equal run."""
-        product = self._product(x, row_count, stack, activation, out)
-        job = linear.MultiplyJob(product, stack.values.shape[0], starts, self._pool.address)
-        self._run(compiled(linear.multiply, stack.values.dtype), job)
+        self._multiply(x, row_count, stack, out, _width(stack), activation, stack.values.shape[0], starts)
 
-    def _product(self, x: int, token_count: int, matrix: Matrix, activation: int, out: int) -> Product:
-        scales = next(iter(matrix.factors), None)
-        return Product(
+    def _multiply(
+        self,
+        x: int,
+        row_count: int,
+        matrix: Matrix,
+        out: int,
+        out_stride: int,
+        activation: int,
+        matrix_count: int,
+        starts: int,
+    ) -> None:
+        product = Product(
             x,
+            row_count,
             out,
-            token_count,
+            out_stride,
             activation,
-            matrix.values.data_ptr(),
-            address(scales),
             address(matrix.bias),
             matrix.rows,
             matrix.columns,
             matrix.gated,
-            0 if scales is None else self._addresses["int16 inputs.values"],
-            0 if scales is None else self._addresses["int16 inputs.scales"],
+            matrix_count,
+            starts,
+            self._pool.address,
         )
+        if isinstance(matrix.format, torch.dtype):
+            self._run(compiled(multiply_floats, matrix.format), FloatJob(product, matrix.values.data_ptr()))
+            return
+        weights = self._weights(matrix, matrix.format)
+        kernel = multiply_integers if weights.layout.rounds else multiply_decoded
+        job = QuantizedJob(product, weights, self._addresses.get(_RECORDS, 0))
+        self._run(compiled(kernel, weights.layout), job)
+
+    def _layout(self, format: QuantizedFormat, columns: int, gate_count: int) -> Layout:
+        return layout_of(format, columns, gate_count, self.bounds.weight_dtype != torch.float32)
+
+    def _weights(self, matrix: Matrix, format: QuantizedFormat) -> Weights:
+        factors = tuple(map(Tensor.data_ptr, matrix.factors)) + (0,) * (MOST_FACTORS - len(matrix.factors))
+        return Weights(
+            self._layout(format, matrix.columns, _gate_count(matrix)),
+            matrix.values.data_ptr(),
+            factors,
+            address(matrix.groups),
+            matrix.columns,
+            matrix.values.stride(-3),
+        )
+
+
+def _gate_count(matrix: Matrix) -> int:
+    return matrix.rows // 2 if matrix.gated else 0
+
+
+def _width(matrix: Matrix) -> int:
+    return matrix.rows - _gate_count(matrix)

@@ -5,10 +5,10 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import numba
 import torch
@@ -17,6 +17,7 @@ from numba.extending import register_jitable
 
 from ullage_kernels.cpu.language import target
 from ullage_kernels.cpu.language.pointers import PointerType
+from ullage_kernels.cpu.language.specializing import Constants, ConstantsType, digest_of
 
 # Without Numba's runtime, code that would allocate does not compile.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -30,19 +31,19 @@ inlined = register_jitable(no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
 
 
 @cache
-def compiled(kernel: Callable[..., Any], stored: torch.dtype = torch.float32) -> Callable[[Any], Any]:
+def compiled(kernel: Callable[..., Any], variant: Hashable = torch.float32) -> Callable[[Any], Any]:
     """Return the machine code of `kernel(job)`, whose job is a NamedTuple of numbers and addresses.
 
-    The job's annotations fix its types, with `stored` as the element of its `Stored` pointers. A call does
-    no dispatch, so no value can cause another compilation.
+    The job's annotations fix its types. `variant` is the dtype of its `Stored` pointers, or the value of its
+    `Constants`. A call does no dispatch, so no value can cause another compilation.
     """
-    element = str(stored).removeprefix("torch.")
-    signature = (_numba_type(kernel.__annotations__["job"], element),)
+    name = _element(variant) if isinstance(variant, torch.dtype) else digest_of(variant)
+    signature = (_numba_type(kernel.__annotations__["job"], variant),)
     jit = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
     if (folder := _cache_folder()) is not None:
         try:
             # One folder for each variant: Numba numbers the variants in a folder without a lock.
-            return _cached_in(folder / f"{kernel.__name__}-{element}", jit(kernel)).compile(signature)
+            return _cached_in(folder / f"{kernel.__name__}-{name}", jit(kernel)).compile(signature)
         except numba.core.errors.NumbaError:
             raise
         except Exception as error:  # a full disk, or a damaged file
@@ -63,12 +64,20 @@ def _cached_in(folder: Path, dispatcher: Any) -> Any:
     return dispatcher
 
 
-def _numba_type(hint: Any, stored: str) -> Any:
+def _numba_type(hint: Any, variant: Hashable) -> Any:
     if hint in _SCALARS:
         return _SCALARS[hint]
+    if hint == Constants:
+        return ConstantsType(variant)
     if get_origin(hint) is Annotated:
-        return PointerType(hint.__metadata__[0] or stored)
-    return types.NamedTuple([_numba_type(field, stored) for field in hint.__annotations__.values()], hint)
+        return PointerType(hint.__metadata__[0] or _element(variant))
+    if get_origin(hint) is tuple:
+        return types.Tuple([_numba_type(item, variant) for item in get_args(hint)])
+    return types.NamedTuple([_numba_type(field, variant) for field in hint.__annotations__.values()], hint)
+
+
+def _element(dtype: Hashable) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _source_digest() -> str:

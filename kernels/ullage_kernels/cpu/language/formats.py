@@ -5,15 +5,19 @@ from typing import Any
 from llvmlite import ir
 
 from ullage_kernels.cpu.language import target
-from ullage_kernels.cpu.language.pointers import F32, I16, I32
+from ullage_kernels.cpu.language.pointers import F32, I8, I16, I32
 
 
 def widened(builder: Any, stored: Any, element: str) -> Any:
-    """Floats become float32 and int8 becomes int16, exactly. Other integers stay as they are."""
+    """Floats and bytes become float32, exactly. Wider integers stay as they are."""
     lanes = stored.type.count
     floats, ints = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
-    if element == "int8":
-        return builder.sext(stored, ir.VectorType(I16, lanes))
+    if element in ("int8", "uint8"):
+        return builder.sitofp((builder.sext if element == "int8" else builder.zext)(stored, ints), floats)
+    if element == "float8_e4m3fn":
+        return builder.fmul(widened(builder, _e4m3_as_float16(builder, stored), "float16"), floats(256.0))
+    if element == "float8_e8m0fnu":
+        return builder.bitcast(_e8m0_bits(builder, builder.zext(stored, ints)), floats)
     if element == "bfloat16":
         return builder.bitcast(builder.shl(builder.zext(stored, ints), ints(16)), floats)
     if element != "float16":
@@ -30,12 +34,27 @@ def widened(builder: Any, stored: Any, element: str) -> Any:
     return builder.bitcast(builder.or_(unsigned, sign), floats)
 
 
+def _e4m3_as_float16(builder: Any, stored: Any) -> Any:
+    """The bits of a 256th of the value. Only NaN, whose seven bits are all set, carries into the exponent."""
+    shorts = ir.VectorType(I16, stored.type.count)
+    moved = builder.shl(builder.sext(stored, shorts), shorts(7))
+    carried = builder.xor(builder.add(moved, shorts(0x80)), moved)
+    return builder.or_(builder.and_(moved, shorts(~0x4000)), builder.and_(carried, shorts(0x4000)))
+
+
+def _e8m0_bits(builder: Any, exponents: Any) -> Any:
+    """The lowest is a subnormal float32 and the highest is NaN, so both set the fraction's first bit."""
+    ints = exponents.type
+    is_extreme = builder.icmp_unsigned(">=", builder.sub(exponents, ints(1)), ints(254))
+    return builder.or_(builder.shl(exponents, ints(23)), builder.select(is_extreme, ints(1 << 22), ints(0)))
+
+
 def narrowed(builder: Any, row: Any, element: str) -> Any:
-    """Round float32 to the nearest, ties to even, and keep NaN. int16 takes the low half of an int32."""
+    """Round float32 to the nearest, ties to even, and keep NaN. int8 takes the low byte of an int32."""
     lanes = row.type.count
     shorts = ir.VectorType(I16, lanes)
-    if element == "int16":
-        return builder.trunc(row, shorts)
+    if element == "int8":
+        return builder.trunc(row, ir.VectorType(I8, lanes))
     if element == "float16" and target.HAS_FLOAT16:
         return builder.bitcast(builder.fptrunc(row, ir.VectorType(ir.HalfType(), lanes)), shorts)
     if element not in ("float16", "bfloat16"):

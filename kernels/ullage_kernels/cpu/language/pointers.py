@@ -21,9 +21,8 @@ from numba.extending import (
 )
 
 Floats = Annotated[Any, "float32"]
-Halves = Annotated[Any, "float16"]
 Ints = Annotated[Any, "int32"]
-Shorts = Annotated[Any, "int16"]
+Bytes = Annotated[Any, "int8"]
 Longs = Annotated[Any, "int64"]
 Stored = Annotated[Any, None]  # weights or a cache, whose element is chosen at compilation
 
@@ -127,12 +126,23 @@ def _on_stack(element: str) -> Any:
 stack_floats, stack_longs = _on_stack("float32"), _on_stack("int64")
 
 
+def _cast(element: str) -> Any:
+    def cast(_: Any, pointer: Any) -> Any:
+        kind = STORAGE[element].as_pointer()
+        return PointerType(element)(pointer), lambda _, builder, __, args: builder.bitcast(args[0], kind)
+
+    return primitive(cast)
+
+
+as_floats, as_bytes = _cast("float32"), _cast("int8")
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    address = builder.bitcast(pointer, I8.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
 @primitive
 def prefetch(_: Any, pointer: Any) -> Any:
     """Start reading a cache line. Any address is safe."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(args[0], I8.as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
-
-    return types.none(pointer), emit
+    return types.none(pointer), lambda _, builder, __, args: emit_prefetch(builder, args[0])

@@ -1,12 +1,17 @@
 """Lets one routine serve every tile height and every storage format, with no branch in its loops."""
 
-from typing import Any
+import hashlib
+from typing import Annotated, Any
 
 from numba import types
 from numba.core import cgutils
-from numba.extending import models, register_model
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import NativeValue, infer_getattr, lower_getattr_generic, models, register_model, unbox
 
 from ullage_kernels.cpu.language.pointers import I64, primitive
+
+Constants = Annotated[Any, "constants"]
+"""A job's field that stands for the dataclass for which the kernel was compiled."""
 
 
 class _Constant(types.Type):
@@ -44,8 +49,37 @@ def as_number(_: Any, constant: Any) -> Any:
 
 
 @primitive
-def by_format(typing: Any, pointer: Any, for_floats: Any, for_int8: Any) -> Any:
-    """The one of two routines or constants that suits what `pointer` points to. The other is not compiled."""
-    choices = pointer, for_floats, for_int8
-    index = 2 if pointer.element == "int8" else 1
-    return choices[index](*choices), lambda _, __, ___, args: args[index]
+def constant(_: Any, number: Any) -> Any:
+    """A literal as a constant, which a routine can be given as the size of a tile."""
+    if isinstance(number, types.IntegerLiteral):
+        return _Constant(number.literal_value)(number), lambda context, *_: context.get_dummy_value()
+    return None
+
+
+class ConstantsType(types.Type):
+    """A frozen dataclass that is known at compilation. Its integer and boolean attributes are literals."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        super().__init__(f"Constants({digest_of(value)})")
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+register_model(ConstantsType)(models.OpaqueModel)
+unbox(ConstantsType)(lambda _, __, boxing: NativeValue(boxing.context.get_dummy_value()))
+
+
+@infer_getattr
+class _ConstantsAttributes(AttributeTemplate):
+    key = ConstantsType
+
+    def generic_resolve(self, constants: ConstantsType, name: str) -> Any:
+        return types.literal(int(getattr(constants.value, name)))
+
+
+@lower_getattr_generic(ConstantsType)
+def _attribute(context: Any, builder: Any, constants: ConstantsType, _: Any, name: str) -> Any:
+    return I64(int(getattr(constants.value, name)))

@@ -23,5 +23,5 @@ LANES = 16 if _has("avx512bw") else 8 if _has("avx2") else 4
 PANEL = 16 if IS_ARM else 2 * LANES
 """Outputs that a matrix product computes side by side. NEON has the registers for four vectors a row."""
 
-PAIR_PRODUCTS = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}.get(LANES)
-"""The instruction that multiplies int16 lanes and adds neighbours, where there is one."""
+HAS_VNNI = _has("avx512vnni") if LANES == 16 else LANES == 8 and _has("avxvnni")
+HAS_SDOT = IS_ARM and _has("dotprod")

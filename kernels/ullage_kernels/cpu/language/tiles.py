@@ -1,8 +1,8 @@
 """Tiles: a few rows of SIMD lanes, held in registers, whose shape is part of their type.
 
-Operators work lane by lane, and a number stands for a tile full of it. Integers are 32 bits wide, wrap,
-and shift as unsigned. No operation may be reordered or fused, so each lane's result depends on that
-lane's inputs alone, whatever the tile's shape.
+Operators work lane by lane, and a number or a single row stands for a tile full of it. Integers are 32 bits
+wide, wrap, and shift as unsigned. No operation may be reordered or fused, so each lane's result depends on
+that lane's inputs alone, whatever the tile's shape.
 """
 
 import operator
@@ -14,11 +14,11 @@ from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from ullage_kernels.cpu.language import target
-from ullage_kernels.cpu.language.pointers import F32, I16, I32, I64, call_llvm, primitive
+from ullage_kernels.cpu.language.pointers import F32, I32, I64, call_llvm, primitive
 
 Tile: TypeAlias = Any
 
-_ELEMENTS = {types.float32: F32, types.int32: I32, types.int16: I16, types.boolean: ir.IntType(1)}
+_ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
 
 
 class TileType(types.Type):
@@ -68,7 +68,7 @@ def _rowwise(shape: TileType, emit_row: Callable[..., Any]) -> Callable[..., Any
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def row(kind: Any, value: Any, index: int) -> Any:
             if isinstance(kind, TileType):
-                return builder.extract_value(value, index)
+                return builder.extract_value(value, index % kind.rows)
             return repeated(builder, context.cast(builder, value, kind, shape.element), shape.lanes)
 
         operands = list(zip(signature.args, args, strict=True))
@@ -79,7 +79,8 @@ def _rowwise(shape: TileType, emit_row: Callable[..., Any]) -> Callable[..., Any
 
 
 def _shape(*operands: Any) -> TileType | None:
-    return next((operand for operand in operands if isinstance(operand, TileType)), None)
+    tiles = [operand for operand in operands if isinstance(operand, TileType)]
+    return max(tiles, key=lambda tile: tile.rows, default=None)
 
 
 def _define(function: Any, on_floats: str | None, on_ints: str | None) -> None:
@@ -182,7 +183,7 @@ from_bits = _conversion(types.float32, "bitcast")
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:
-    """Reduce one row of floats to a number, by folding its upper half onto its lower."""
+    """Reduce one row to a number, by folding its upper half onto its lower."""
 
     def reduce(_: Any, tile: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -192,13 +193,27 @@ def _reduction(combine: Callable[..., Any]) -> Any:
                 row = combine(builder, lower, upper)
             return builder.extract_element(row, I32(0))
 
-        return types.float32(tile), emit
+        return tile.element(tile), emit
 
     return primitive(reduce)
 
 
-lane_sum = _reduction(lambda builder, a, b: builder.fadd(a, b))
+lane_sum = _reduction(lambda builder, a, b: (builder.fadd if a.type.element == F32 else builder.add)(a, b))
 lane_max = _reduction(_larger)
+
+
+@primitive
+def lane_max_magnitude(_: Any, tile: Any) -> Any:
+    """Of one row of floats. Their bits are compared as integers, so NaN is the largest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        ints = tile.of(types.int32).vector
+        bits = builder.and_(builder.bitcast(builder.extract_value(args[0], 0), ints), ints(0x7FFF_FFFF))
+        return builder.bitcast(
+            call_llvm(builder, f"llvm.vector.reduce.smax.v{tile.lanes}i32", I32, bits), F32
+        )
+
+    return types.float32(tile), emit
 
 
 @primitive

@@ -12,11 +12,9 @@ from ullage_kernels.cpu.language.formats import narrowed, widened
 from ullage_kernels.cpu.language.pointers import I32, I64, STORAGE, PointerType, call_llvm, primitive
 from ullage_kernels.cpu.language.tiles import TileType, joined, repeated, shuffled
 
-_WIDENED = {"int32": types.int32, "int16": types.int16, "int8": types.int16}
-
 
 def _loaded_type(pointer: PointerType, rows: int, lanes: Any) -> TileType:
-    return TileType(_WIDENED.get(pointer.element, types.float32), rows, lanes.literal_value)
+    return TileType(types.int32 if pointer.element == "int32" else types.float32, rows, lanes.literal_value)
 
 
 def row_address(builder: Any, first: Any, stride: Any, row: int) -> Any:
@@ -57,6 +55,18 @@ def load_rows(_: Any, pointer: Any, stride: Any, rows: Any, lanes: Any) -> Any:
         addresses = [row_address(builder, args[0], args[1], row) for row in range(tile.rows)]
         stored = [read(builder, address, STORAGE[pointer.element], tile.lanes) for address in addresses]
         return joined(builder, [widened(builder, row, pointer.element) for row in stored])
+
+    return tile(pointer, types.int64, rows, lanes), emit
+
+
+@primitive
+def load_spread(_: Any, pointer: Any, stride: Any, rows: Any, lanes: Any) -> Any:
+    """Rows that are each full of one float32 or int32."""
+    tile = _loaded_type(pointer, rows.literal_value, lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        numbers = [builder.load(row_address(builder, args[0], args[1], row)) for row in range(tile.rows)]
+        return joined(builder, [repeated(builder, number, tile.lanes) for number in numbers])
 
     return tile(pointer, types.int64, rows, lanes), emit
 

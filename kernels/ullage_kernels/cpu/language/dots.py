@@ -1,0 +1,141 @@
+"""Exact dot products of bytes, four to a 32-bit lane, by the best instructions that the target has."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from ullage_kernels.cpu.language import target
+from ullage_kernels.cpu.language.pointers import I8, I16, I32, I64, call_llvm, primitive
+from ullage_kernels.cpu.language.tiles import joined, repeated, shuffled
+from ullage_kernels.cpu.language.transfers import row_address
+
+TAKES_UNSIGNED = target.HAS_VNNI
+"""Whether a weight's byte is read as 0 to 255. Elsewhere it is signed."""
+
+_WORDS = ir.VectorType(I32, target.LANES)
+_SHORTS = ir.VectorType(I16, 2 * target.LANES)
+_BYTES = ir.VectorType(I8, 4 * target.LANES)
+_WIDTH = 32 * target.LANES
+_X86 = {
+    16: {
+        "pmaddubsw": "avx512.pmaddubs.w.512",
+        "pmaddwd": "avx512.pmaddw.d.512",
+        "pshufb": "avx512.pshuf.b.512",
+    },
+    8: {"pmaddubsw": "avx2.pmadd.ub.sw", "pmaddwd": "avx2.pmadd.wd", "pshufb": "avx2.pshuf.b"},
+}.get(target.LANES, {})
+
+
+@primitive
+def add_dots(_: Any, sums: Any, x: Any, stride: Any, weights: Any, bits: Any) -> Any:
+    """Return sums[r] + the dot products of the word x[r * stride + i] with each lane of weights[i], for all i.
+
+    The bytes of x are -127 to 127. If the constant `bits` is under 8, the weights' are 0 to 2**bits - 1.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def registers(tile: Any, row: int) -> list[Any]:
+            return _registers(builder, builder.extract_value(tile, row))
+
+        totals = [registers(args[0], row) for row in range(sums.rows)]
+        starts = [row_address(builder, args[1], args[2], row) for row in range(sums.rows)]
+        add, depth = _method(bits.literal_value)
+        for first in range(0, weights.rows, depth):
+            steps = range(first, min(first + depth, weights.rows))
+            columns = list(zip(*(registers(args[3], step) for step in steps), strict=True))
+            for row, start in enumerate(starts):
+                words = [builder.load(builder.gep(start, [I64(step)])) for step in steps]
+                inputs = [builder.bitcast(repeated(builder, word, target.LANES), _BYTES) for word in words]
+                totals[row] = [
+                    add(builder, total, [builder.bitcast(each, _BYTES) for each in column], inputs)
+                    for total, column in zip(totals[row], columns, strict=True)
+                ]
+        return joined(builder, [_concatenated(builder, row) for row in totals])
+
+    return sums(sums, x, types.int64, weights, bits), emit
+
+
+def _method(bits: int) -> tuple[Callable[..., Any], int]:
+    """An emitter that adds dot products to one register of sums, and how many it takes at a time."""
+    if target.HAS_VNNI:
+        return _by_vnni, 1
+    if target.HAS_SDOT:
+        return _by_sdot, 1
+    if not _X86:
+        return _by_shorts, 1
+    if bits == 8:
+        return _by_signed_pairs, 1
+    return _by_pairs, 2  # four products of 6 and 7 bits fit in an int16
+
+
+def _by_vnni(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
+    return call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{_WIDTH}", _WORDS, total, weights[0], x[0])
+
+
+def _by_sdot(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
+    return call_llvm(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _WORDS, total, weights[0], x[0])
+
+
+def _by_pairs(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
+    pairs = [_x86(builder, "pmaddubsw", _SHORTS, *operands) for operands in zip(weights, x, strict=True)]
+    return builder.add(total, _x86(builder, "pmaddwd", _WORDS, reduce(builder.add, pairs), _SHORTS(1)))
+
+
+def _by_signed_pairs(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
+    """Two products of whole bytes could saturate an int16, so the weights' signs move to x."""
+    is_negative = builder.icmp_signed("<", weights[0], _BYTES(0))
+    sizes = builder.select(is_negative, builder.neg(weights[0]), weights[0])
+    if target.LANES == 8:
+        signed = call_llvm(builder, "llvm.x86.avx2.psign.b", _BYTES, x[0], weights[0])
+    else:
+        signed = builder.select(is_negative, builder.neg(x[0]), x[0])
+    return _by_pairs(builder, total, [sizes], [signed])
+
+
+def _by_shorts(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
+    def evens_and_odds(value: Any, halves: Any) -> tuple[Any, Any]:
+        value, places = builder.bitcast(value, halves), halves(halves.element.width // 2)
+        return builder.ashr(builder.shl(value, places), places), builder.ashr(value, places)
+
+    operands = evens_and_odds(weights[0], _SHORTS), evens_and_odds(x[0], _SHORTS)
+    pairs = builder.add(*map(builder.mul, *operands))
+    return builder.add(total, builder.add(*evens_and_odds(pairs, _WORDS)))
+
+
+def looked_up(builder: Any, words: Any, table: list[int]) -> Any:
+    """Emit the words with each byte, which is below 16, replaced by that entry of the table."""
+
+    def register(indices: Any) -> Any:
+        entries = _BYTES(table * (target.LANES // 4))
+        if _X86:
+            return _x86(builder, "pshufb", _BYTES, entries, indices)
+        if target.IS_ARM:
+            return call_llvm(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, entries, indices)
+        choices = [_BYTES(entry) for entry in table]
+        for bit in 1, 2, 4, 8:
+            is_set = builder.icmp_unsigned("!=", builder.and_(indices, _BYTES(bit)), _BYTES(0))
+            pairs = zip(choices[::2], choices[1::2], strict=True)
+            choices = [builder.select(is_set, odd, even) for even, odd in pairs]
+        return choices[0]
+
+    found = [register(builder.bitcast(each, _BYTES)) for each in _registers(builder, words)]
+    return _concatenated(builder, [builder.bitcast(each, _WORDS) for each in found])
+
+
+def _x86(builder: Any, instruction: str, result: Any, *args: Any) -> Any:
+    return call_llvm(builder, f"llvm.x86.{_X86[instruction]}", result, *args)
+
+
+def _registers(builder: Any, row: Any) -> list[Any]:
+    starts = range(0, row.type.count, target.LANES)
+    return [shuffled(builder, row, range(at, at + target.LANES)) for at in starts]
+
+
+def _concatenated(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffled(builder, lower, range(2 * lower.type.count), upper) for lower, upper in pairs]
+    return parts[0]

@@ -1,0 +1,1 @@
+"""What all matrix products share, and the products with float matrices."""
