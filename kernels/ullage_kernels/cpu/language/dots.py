@@ -31,7 +31,7 @@ _X86 = {
 
 @primitive
 def add_dots(_: Any, sums: Any, x: Any, stride: Any, weights: Any, bits: Any) -> Any:
-    """Return sums[r] + the dot products of the word x[r * stride + i] with each lane of weights[i], for all i.
+    """Return sums[r] + the dot products of each word x[r * stride + i] with the lanes of weights[i].
 
     The bytes of x are -127 to 127. If the constant `bits` is under 8, the weights' are 0 to 2**bits - 1.
     """

@@ -1,7 +1,7 @@
 """The order in which a quantised product visits its weights, whichever way it multiplies them.
 
-The tokens are cut into blocks. A block's sums for one panel stay in the first cache, and each group of columns
-is decoded once and added to all of them. So a sum's terms are added from the first group to the last.
+The tokens are cut into blocks. A block's sums for one panel stay in the first cache, and each group of
+columns is decoded once and added to all of them. So terms are added from the first group to the last.
 """
 
 from typing import Any, NamedTuple
