@@ -1,7 +1,7 @@
 """Rows of a quantised matrix on the host, between a checkpoint's packing and a kernel set's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,23 @@ class QuantizedRows:
 
     def __len__(self) -> int:
         return len(self.codes)
+
+    def __getitem__(self, rows: slice) -> "QuantizedRows":
+        return replace(self, codes=self.codes[rows], factors=tuple(each[rows] for each in self.factors))
+
+    def narrowed(self, columns: range, format: QuantizedFormat) -> "QuantizedRows":
+        """A run of the columns, in a format whose groups each lie within one of this format's."""
+        run = slice(columns.start, columns.stop)
+        if self.groups is not None:
+            return QuantizedRows(format, self.codes[:, run], self.factors, self.groups[run])
+
+        def regrouped(old: Factor, new: Factor, values: Tensor) -> Tensor:
+            if not old.columns:
+                return values
+            return values.index_select(1, torch.tensor(columns[:: new.columns]) // old.columns)
+
+        factors = map(regrouped, self.format.factors, format.factors, self.factors)
+        return QuantizedRows(format, self.codes[:, run], tuple(factors))
 
     def dequantized(self) -> Tensor:
         """The values, in float32. This is the definition of every format."""

@@ -49,7 +49,7 @@ def test_int8_rounds_every_matrix_but_the_routers(copied_case, name, kernels_typ
             steps = scales.float().repeat_interleave(GROUP_SIZE, dim=1)[:, : weight.shape[-1]]
             weight.data = (codes * steps).view_as(weight)
 
-    logits = run_decoder(load_decoder(folder, kernels_type=kernels_type, int8=True), IDS)
+    logits = run_decoder(load_decoder(folder, kernels_type=kernels_type, quantization="int8"), IDS)
 
     # The CPU kernels also round each input to 16 bits.
     torch.testing.assert_close(logits, oracle_logits(rounded, IDS), rtol=0, atol=5e-3)

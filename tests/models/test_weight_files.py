@@ -188,7 +188,7 @@ def test_a_file_that_changes_between_slabs_is_named(tmp_path, single_name, chang
         rows=range(2048),
         columns=range(1024),
         write=lambda offset, slab: change(path),
-        held_dtype=torch.float32,
+        held_format=torch.float32,
     )
     with pytest.raises(LoadError, match=f"{single_name} .*{cause}"):
         loader.WeightFiles(tmp_path, [single_name]).load([wanted], unused=[])

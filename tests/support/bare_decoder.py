@@ -9,11 +9,11 @@ from ullage.messages.state import RecurrentState
 from ullage.models.checkpoints.opening import open_checkpoint
 from ullage.models.decoder import Decoder
 from ullage.models.layers.context import BuildContext
+from ullage.models.matrix_formats import MatrixFormats
 from ullage.models.rank_group import SingleRank
 from ullage.models.weights import load_weights
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Batch, PagedCache
-from ullage_kernels.quantizing import INT8
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 BLOCK_SIZE = 16
@@ -23,7 +23,9 @@ def zeros(name, shape, dtype, device="cpu"):
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
-def build_decoder(spec, kernels_type=ReferenceKernels, group=None, reserve=zeros, int8=False, **bounds):
+def build_decoder(
+    spec, kernels_type=ReferenceKernels, group=None, reserve=zeros, quantization=None, stored=None, **bounds
+):
     defaults = {
         "max_tokens": 256,
         "max_sequences": 1,
@@ -40,7 +42,7 @@ def build_decoder(spec, kernels_type=ReferenceKernels, group=None, reserve=zeros
         spec=spec,
         kernels=kernels,
         ranks=group or SingleRank(),
-        matrix_format=INT8 if int8 else kernels.bounds.weight_dtype,
+        formats=MatrixFormats(kernels.bounds.weight_dtype, quantization, stored),
         weights=reserve,
         scratch=reserve,
     )
@@ -49,7 +51,7 @@ def build_decoder(spec, kernels_type=ReferenceKernels, group=None, reserve=zeros
 
 def load_decoder(folder, settings=None, **options):
     checkpoint = open_checkpoint(Settings(model=str(folder), **settings or {}))
-    decoder = build_decoder(checkpoint.decoder, **options)
+    decoder = build_decoder(checkpoint.decoder, stored=checkpoint.quantization, **options)
     load_weights(decoder, checkpoint)
     return decoder
 

@@ -42,7 +42,7 @@ def read_slice(files, name, shape, rows, columns, target, **fields):
         target[offset : offset + len(slab)] = slab
 
     wanted = loader.WeightSlice(
-        name=name, shape=shape, rows=rows, columns=columns, write=write, held_dtype=target.dtype, **fields
+        name=name, shape=shape, rows=rows, columns=columns, write=write, held_format=target.dtype, **fields
     )
     files.load([wanted], unused=["*"])
     return target

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ullage.config.layers import LayerSpec, PerLayerInputSpec
+from ullage.config.quantization import StoredQuantization
 from ullage.config.vision import VisionSpec
 
 
@@ -55,3 +56,4 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float | int]  # from the generation config, under `SamplingParams` names
     vision: VisionSpec | None = None
+    quantization: StoredQuantization | None = None

@@ -44,7 +44,16 @@ LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
 GenerationConfig = Literal["auto", "vllm"]
 Device = Literal["auto", "cpu", "cuda"]
 FloatType = Literal["auto", "float32", "float16", "bfloat16"]
-Quantization = Literal["int8"]
+Quantization = Literal[
+    "int8", "int4", "fp8", "awq", "gptq", "compressed-tensors", "fbgemm_fp8", "modelopt", "mxfp4", "gguf"
+]
+_QUANTIZATION_ALIASES = {  # vLLM names its kernels too
+    "awq": ["auto_awq", "awq_marlin"],
+    "gptq": ["auto_gptq", "gptq_marlin"],
+    "compressed-tensors": ["compressed_tensors"],
+    "modelopt": ["modelopt_fp4", "modelopt_mixed"],
+    "mxfp4": ["gpt_oss_mxfp4"],
+}
 DraftMethod = Literal["ngram"]
 SchedulingPolicy = Literal["priority", "fcfs"]
 
@@ -190,7 +199,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = "auto"
     quantization: Annotated[
-        Quantization | None, Setting(choice(Quantization), "Quantise the weights as they load.")
+        Quantization | None,
+        Setting(
+            choice(Quantization, **_QUANTIZATION_ALIASES),
+            "`int8`, `int4` or `fp8` quantises float weights as they load.",
+            "A [quantised checkpoint](quantization.md) needs none. If set, it must name that format.",
+        ),
     ] = None
     tensor_parallel_size: Annotated[
         int,

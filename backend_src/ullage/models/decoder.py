@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ullage.messages.state import LayerState, SharedState
+from ullage.models.checkpoints.weight_slices import LinearSlice
 from ullage.models.layers.context import BuildContext
 from ullage.models.layers.layer import Sublayer, build_layer
 from ullage.models.layers.per_layer_inputs import PerLayerInputs
@@ -27,13 +28,17 @@ class Decoder:
 
         vocab_rows = vocab_rows_per_rank(spec, self.ranks.size)
         self.first_vocab_id = self.ranks.rank * vocab_rows
-        self.embedding = context.matrix("embedding", (vocab_rows, spec.hidden_size))
-        self.head = (
-            self.embedding if spec.tied_head else context.matrix("head", (vocab_rows, spec.hidden_size))
-        )
+        self._vocab_ids = range(spec.vocab_size)[self.first_vocab_id :][:vocab_rows]
+        names, shape = spec.names, (vocab_rows, spec.hidden_size)
+        table_format = context.format_of(self.vocabulary_slice(names.embedding), role="embedding")
+        self.embedding = self.head = context.matrix("embedding", shape, table_format)
+        if not spec.tied_head:
+            heads = [[self.vocabulary_slice(name)] for name in names.heads]
+            self.head = context.matrix("head", shape, context.formats.of_parts(heads, [""], "head"))
         self.positions: Matrix | None = None
         if spec.first_position_row is not None:
-            self.positions = context.matrix("positions", (spec.max_positions, spec.hidden_size))
+            shape = (spec.max_positions, spec.hidden_size)
+            self.positions = context.matrix("positions", shape, context.formats.of_floats("embedding"))
 
         self._inputs = PerLayerInputs(spec.per_layer_input, context) if spec.per_layer_input else None
         self._sublayers = [
@@ -62,6 +67,11 @@ class Decoder:
         self._update = context.activations("hidden.update", spec.hidden_size)
         logits_shape = (self.kernels.bounds.sampler_rows, vocab_rows)
         self._logits = context.scratch("logits", logits_shape, self.kernels.activation_dtype)
+
+    def vocabulary_slice(self, module: str) -> LinearSlice:
+        """This rank's rows of a stored embedding or head."""
+        shape = (self.spec.vocab_size, self.spec.hidden_size)
+        return LinearSlice(module, shape, self._vocab_ids, range(shape[1]))
 
     def embed(self, ids: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]`, whose rows the caller may overwrite before it passes them to `forward`."""

@@ -18,14 +18,13 @@ from ullage.memory.pool import PoolShape
 from ullage.memory.sizing import Sizing
 from ullage.models.decoder import Decoder
 from ullage.models.layers.context import BuildContext
+from ullage.models.matrix_formats import MatrixFormats
 from ullage.models.rank_group import RankGroup, SingleRank
 from ullage.models.sharding import vocab_rows_per_rank
 from ullage.models.vision.encoder import VisionEncoder, vision_bounds
 from ullage.models.vision.weights import load_vision_weights
 from ullage.models.weights import load_weights
-from ullage_kernels.formats import MatrixFormat
 from ullage_kernels.interface import Bounds, Kernels
-from ullage_kernels.quantizing import INT8
 
 _SAMPLER_ROWS: dict[DeviceKind, int] = {"cpu": 64, "cuda": 256}
 
@@ -69,8 +68,10 @@ class RunnerBuilder:
         )
 
     @property
-    def matrix_format(self) -> MatrixFormat:
-        return INT8 if self.settings.quantization == "int8" else self.bounds.weight_dtype
+    def formats(self) -> MatrixFormats:
+        return MatrixFormats(
+            self.bounds.weight_dtype, self.settings.quantization, self.checkpoint.quantization
+        )
 
     @cached_property
     def _dry_run(self) -> tuple[Ledger, ModelRunner]:
@@ -106,7 +107,7 @@ class RunnerBuilder:
             spec=self.checkpoint.decoder,
             kernels=kernels,
             ranks=self._build_rank_group(kernels, buffers),
-            matrix_format=self.matrix_format,
+            formats=self.formats,
             weights=buffers.section("weights"),
             scratch=buffers.scratch,
         )

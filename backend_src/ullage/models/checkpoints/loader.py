@@ -1,47 +1,67 @@
 """Copying tensors from weight files into reserved buffers: all accounted for first, then in small slabs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ullage.config.quantization import StoredQuantization
 from ullage.messages.errors import LoadError
 from ullage.messages.progress import ByteProgress
 from ullage.models.checkpoints.mapped_file import MappedFile
+from ullage.models.checkpoints.quantized.packing import Packing, Part, StoredMatrix
+from ullage.models.checkpoints.quantized.registry import packing_of
 from ullage.models.checkpoints.weight_file import FLOAT_BYTES, StoredTensor
+from ullage_kernels.formats import MatrixFormat, QuantizedFormat
+from ullage_kernels.quantized_rows import QuantizedRows
 
 SLAB_ELEMENTS = 2**19  # 2 MiB in float32
 
+Slab = Any
+"""A `Tensor` of floats. A quantised tensor gives `QuantizedRows` instead, if it is to be held quantised."""
+
 
 @dataclass(frozen=True, kw_only=True)
-class WeightSlice:
-    """A rectangle of one stored tensor, and where it goes. Either range may have a step.
+class WeightSlice(StoredMatrix):
+    """A rectangle of one stored tensor, and where it goes. Its rows may have a step.
 
     A vector counts as a single row, and a tensor of more axes as a row for each index of its first.
     """
 
-    name: str
-    shape: tuple[int, ...]  # of the whole tensor, or of one expert's matrix
     rows: range
     columns: range
-    write: Callable[[int, Tensor], None]  # given a row's offset within the slice, and a slab from there on
-    held_dtype: torch.dtype
-    transposed: bool = False  # the file holds the transpose of `shape`
-    expert: tuple[int, int] | None = None  # (index, count): the file stacks `count` such matrices
+    write: Callable[[int, Slab], None]  # given a row's offset within the slice, and a slab from there on
+    held_format: MatrixFormat
+
+
+@dataclass(frozen=True)
+class _PartView:
+    file: MappedFile
+    stored: StoredTensor
 
     @property
-    def stored_shape(self) -> tuple[int, ...]:
-        shape = self.shape[::-1] if self.transposed else self.shape
-        return (self.expert[1], *shape) if self.expert else shape
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    @property
+    def mapped(self) -> Tensor:
+        return self.file.view(self.stored.name).reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        picked = self.mapped[index]
+        return self.file.copy(torch.atleast_2d(picked).flatten(1)).reshape(picked.shape)
 
 
 class WeightFiles:
-    def __init__(self, folder: Path, names: Sequence[str]) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path, names: Sequence[str], quantization: StoredQuantization | None = None
+    ) -> None:
+        self.folder, self._quantization = folder, quantization
         self.tensors: dict[str, StoredTensor] = {}
         self._files = {folder / name: MappedFile(folder / name) for name in names}
         for file in self._files.values():
@@ -53,42 +73,67 @@ class WeightFiles:
                         "be from different saves: copy the model again into an empty folder."
                     )
 
+    def has(self, name: str) -> bool:
+        """Whether the files hold that tensor, in floats or quantised."""
+        return name in self.tensors or self._packing(name) is not None
+
+    def fits(self, wanted: StoredMatrix) -> tuple[bool, bool]:
+        """Whether the files hold it, and whether they do so in the right shape."""
+        parts = [part for part in self._parts(wanted).values() if part.name in self.tensors]
+        return bool(parts), bool(parts) and all(self.tensors[p.name].shape in p.shapes for p in parts)
+
     def load(self, slices: Sequence[WeightSlice], *, unused: Sequence[str]) -> None:
         """Every tensor in the files must be wanted by a slice, or match one of the globs in `unused`."""
-        self._check_names({wanted.name for wanted in slices}, unused)
-        located = [(wanted, self._locate(wanted)) for wanted in slices]
-        located.sort(key=lambda pair: (str(pair[1].path), pair[1].position))  # so that a disk reads forwards
-        total_bytes = sum(
-            len(wanted.rows) * len(wanted.columns) * FLOAT_BYTES[stored.dtype] for wanted, stored in located
-        )
+        self._check_names([part for wanted in slices for part in self._parts(wanted).values()], unused)
+        firsts = [(next(iter(self._locate(wanted).values())).stored, wanted) for wanted in slices]
+        firsts.sort(key=lambda pair: (str(pair[0].path), pair[0].position))  # so that a disk reads forwards
+        total_bytes = sum(len(wanted.rows) * self._row_bytes(wanted) for wanted in slices)
         progress = ByteProgress("Loading weights", total_bytes)
-        for path, in_file in groupby(located, key=lambda pair: pair[1].path):
-            for wanted, stored in in_file:
-                for offset, slab in self._read(wanted, stored):
+        for path, in_file in groupby(firsts, key=lambda pair: pair[0].path):
+            for _, wanted in in_file:
+                row_bytes = self._row_bytes(wanted)
+                for offset, slab in self._read(wanted):
                     _check_range(slab, wanted)
                     wanted.write(offset, slab)
-                    progress.advance(slab.nbytes)
+                    progress.advance(len(slab) * row_bytes)
             self._files[path].unmap()
 
     def holds_same(self, first: WeightSlice, second: WeightSlice) -> bool:
         """Whether two slices of one size have equal values."""
-        one, other = (self._read(wanted, self._locate(wanted)) for wanted in (first, second))
-        return all(torch.equal(a.float(), b.float()) for (_, a), (_, b) in zip(one, other, strict=True))
+        one, other = (
+            (slab for _, slab in self._read(replace(wanted, held_format=torch.float32)))
+            for wanted in (first, second)
+        )
+        if (self._packing(first.name) is None) != (self._packing(second.name) is None):
+            return False
+        return all(torch.equal(a.float(), b.float()) for a, b in zip(one, other, strict=True))
 
-    def _read(self, wanted: WeightSlice, stored: StoredTensor) -> Iterator[tuple[int, Tensor]]:
-        file, columns = self._files[stored.path], wanted.columns
-        view = file.view(stored.name).reshape(stored.shape)
-        matrix = torch.atleast_2d(view[wanted.expert[0]] if wanted.expert else view).flatten(1)
-        if wanted.transposed:
-            matrix = matrix.T
-        for offset, rows in slabs(wanted.rows, len(columns)):
-            yield offset, file.copy(matrix[_as_slice(rows), _as_slice(columns)])
+    def part_names(self, wanted: StoredMatrix) -> list[str]:
+        return [part.name for part in self._parts(wanted).values()]
 
-    def _check_names(self, wanted: set[str], unused: Sequence[str]) -> None:
+    def _packing(self, name: str) -> Packing | None:
+        scheme = self._quantization.scheme_of([name]) if self._quantization else None
+        return None if scheme is None else packing_of(scheme)
+
+    def _parts(self, wanted: StoredMatrix) -> Mapping[str, Part]:
+        if packing := self._packing(wanted.name):
+            return packing.parts(wanted)
+        return {"floats": Part(wanted.name, FLOAT_BYTES, [wanted.stored_shape])}
+
+    def _row_bytes(self, wanted: WeightSlice) -> int:
+        if packing := self._packing(wanted.name):
+            return len(wanted.columns) * packing.format(wanted.shape[1]).bits // 8
+        return len(wanted.columns) * FLOAT_BYTES[self.tensors[wanted.name].dtype]
+
+    def _read(self, wanted: WeightSlice) -> Iterator[tuple[int, Slab]]:
+        parts, packing = self._locate(wanted), self._packing(wanted.name)
+        return _read_packed(wanted, parts, packing) if packing else _read_floats(wanted, parts["floats"])
+
+    def _check_names(self, parts: Sequence[Part], unused: Sequence[str]) -> None:
         faults = []
-        if missing := wanted - self.tensors.keys():
+        if missing := {part.name for part in parts if not part.optional} - self.tensors.keys():
             faults.append(f"lack {_first_few(missing)}")
-        left_over = self.tensors.keys() - wanted
+        left_over = self.tensors.keys() - {part.name for part in parts}
         if extra := {name for name in left_over if not any(fnmatchcase(name, glob) for glob in unused)}:
             faults.append(f"hold {_first_few(extra)}, for which the model has no place")
         if faults:
@@ -96,19 +141,47 @@ class WeightFiles:
                 f"The weights in {self.folder} {', and '.join(faults)}. Is config.json their own?"
             )
 
-    def _locate(self, wanted: WeightSlice) -> StoredTensor:
-        stored, expected = self.tensors[wanted.name], wanted.stored_shape
-        if stored.dtype not in FLOAT_BYTES:
-            raise LoadError(
-                f"Tensor {wanted.name!r} in {stored.path} is {stored.dtype}. Use a checkpoint in "
-                f"{', '.join(FLOAT_BYTES)}."
-            )
-        if stored.shape != expected:
-            raise LoadError(
-                f"Tensor {wanted.name!r} in {stored.path} has shape {list(stored.shape)}, where config.json "
-                f"implies {list(expected)}. Check that they belong together."
-            )
-        return stored
+    def _locate(self, wanted: StoredMatrix) -> dict[str, _PartView]:
+        parts = {key: part for key, part in self._parts(wanted).items() if part.name in self.tensors}
+        for part in parts.values():
+            stored = self.tensors[part.name]
+            if stored.dtype not in part.dtypes:
+                raise LoadError(
+                    f"Tensor {part.name!r} in {stored.path} is {stored.dtype}. Use a checkpoint in "
+                    f"{', '.join(part.dtypes)}, or one whose config.json says how it is quantised."
+                )
+            if stored.shape not in part.shapes:
+                implied = " or ".join(str(list(shape)) for shape in part.shapes)
+                raise LoadError(
+                    f"Tensor {part.name!r} in {stored.path} has shape {list(stored.shape)}, where "
+                    f"config.json implies {implied}. Check that they belong together."
+                )
+        located = {key: self.tensors[part.name] for key, part in parts.items()}
+        return {key: _PartView(self._files[stored.path], stored) for key, stored in located.items()}
+
+
+def _read_floats(wanted: WeightSlice, part: _PartView) -> Iterator[tuple[int, Tensor]]:
+    view = part.mapped
+    matrix = torch.atleast_2d(view[wanted.expert[0]] if wanted.expert else view).flatten(1)
+    if wanted.transposed:
+        matrix = matrix.T
+    for offset, rows in slabs(wanted.rows, len(wanted.columns)):
+        yield offset, part.file.copy(matrix[_as_slice(rows), _as_slice(wanted.columns)])
+
+
+def _read_packed(
+    wanted: WeightSlice, parts: Mapping[str, _PartView], packing: Packing
+) -> Iterator[tuple[int, Tensor | QuantizedRows]]:
+    for offset, rows in slabs(wanted.rows, wanted.shape[1]):
+        try:
+            whole = packing.read(wanted, parts, slice(rows.start, rows[-1] + 1))[:: rows.step]
+        except ValueError as error:
+            path = next(iter(parts.values())).stored.path
+            raise LoadError(f"Tensor {wanted.name!r} in {path} cannot be read: {error}.") from None
+        if isinstance(wanted.held_format, QuantizedFormat):
+            yield offset, whole.narrowed(wanted.columns, wanted.held_format)
+        else:
+            yield offset, whole.dequantized()[:, _as_slice(wanted.columns)]
 
 
 def slabs(rows: range, width: int) -> Iterator[tuple[int, range]]:
@@ -121,8 +194,8 @@ def _as_slice(indices: range) -> slice:
     return slice(indices.start, indices.stop, indices.step)
 
 
-def _check_range(slab: Tensor, wanted: WeightSlice) -> None:
-    if wanted.held_dtype == torch.float16 != slab.dtype:
+def _check_range(slab: Slab, wanted: WeightSlice) -> None:
+    if wanted.held_format == torch.float16 != slab.dtype:
         lowest, highest = slab.aminmax()
         largest = max(-float(lowest), float(highest))
         if largest > torch.finfo(torch.float16).max:

@@ -1,13 +1,18 @@
 """How a stored module (a norm, or a linear layer and its bias) maps onto a rank's buffers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
+from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.loader import WeightSlice
+from ullage_kernels.formats import QuantizedFormat
 from ullage_kernels.interface import Kernels
 from ullage_kernels.operands import Matrix, Norm
+from ullage_kernels.quantized_rows import QuantizedRows
+from ullage_kernels.quantizing import quantize
 
 
 @dataclass(frozen=True)
@@ -34,25 +39,60 @@ def span(first: int, count: int, unit: int = 1) -> range:
     return range(first * unit, (first + count) * unit)
 
 
+class MatrixWriter:
+    """Stores slabs in one matrix, and quantises those that come in floats if it is held quantised."""
+
+    def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
+        self._kernels, self._matrix = kernels, matrix
+        self._groups: Tensor | None = None
+
+    def slice_of(self, part: LinearSlice, first_row: int = 0) -> WeightSlice:
+        return WeightSlice(
+            name=part.weight_name,
+            shape=part.shape,
+            rows=part.rows,
+            columns=part.columns,
+            write=lambda offset, slab: self.write(part.weight_name, first_row + offset, slab),
+            held_format=self._matrix.format,
+            transposed=part.transposed,
+        )
+
+    def write(self, name: str, first_row: int, slab: Tensor | QuantizedRows) -> None:
+        if isinstance(slab, Tensor) and isinstance(self._matrix.format, QuantizedFormat):
+            slab = quantize(slab, self._matrix.format)
+        if isinstance(slab, QuantizedRows) and slab.groups is not None:
+            if self._groups is not None and not self._groups.equal(slab.groups):
+                raise LoadError(
+                    f"Tensor {name!r} has another activation order than the projections that read the same "
+                    "input. Use a checkpoint in which they share one, or one without activation order."
+                )
+            self._groups = slab.groups
+        self._kernels.store(self._matrix, first_row, slab)
+
+
 def weight_slice(kernels: Kernels, matrix: Matrix, part: LinearSlice, first_row: int = 0) -> WeightSlice:
-    return WeightSlice(
-        name=part.weight_name,
-        shape=part.shape,
-        rows=part.rows,
-        columns=part.columns,
-        write=lambda offset, slab: kernels.store(matrix, first_row + offset, slab),
-        held_dtype=matrix.values.dtype,
-        transposed=part.transposed,
-    )
+    return MatrixWriter(kernels, matrix).slice_of(part, first_row)
+
+
+def transposed_slice(kernels: Kernels, matrix: Matrix, part: LinearSlice) -> WeightSlice:
+    """Fill `matrix` with the transpose of a part that is no larger than a slab."""
+    writer = MatrixWriter(kernels, matrix)
+    dtype = matrix.format if isinstance(matrix.format, torch.dtype) else torch.float32
+
+    def write(_: int, slab: Tensor) -> None:
+        assert len(slab) == matrix.columns
+        writer.write(part.weight_name, 0, slab.T)
+
+    return replace(writer.slice_of(part), write=write, held_format=dtype)
 
 
 def matrix_slices(kernels: Kernels, matrix: Matrix, *parts: LinearSlice) -> Iterator[WeightSlice]:
     """Stack the parts to fill `matrix`."""
     assert sum(len(part.rows) for part in parts) == matrix.rows
     assert all(len(part.columns) == matrix.columns for part in parts)
-    first_row = 0
+    writer, first_row = MatrixWriter(kernels, matrix), 0
     for part in parts:
-        yield weight_slice(kernels, matrix, part, first_row)
+        yield writer.slice_of(part, first_row)
         if matrix.bias is not None:
             # Ranks that split the inputs sum their outputs, so only the first of them may add the bias.
             rows = part.rows if part.columns.start == 0 else range(0)
@@ -75,5 +115,5 @@ def vector_slice(
 
     rows = range(1 if part else 0)
     return WeightSlice(
-        name=name, shape=(size,), rows=rows, columns=part, write=write, held_dtype=target.dtype
+        name=name, shape=(size,), rows=rows, columns=part, write=write, held_format=target.dtype
     )

@@ -32,9 +32,7 @@ class AttentionLayer:
             rows[0], gate_rows = stored_rows(spec.qkv_names[:1], [queries, queries], spec.head_count)
             self._gate_proj = context.column_parallel("attention", [gate_rows], bias=spec.qkv_bias)
             self._gate = context.activations("attended.gate", queries.size)
-        self._qkv_proj = context.column_parallel(
-            "attention", rows[: len(_projections(spec))], bias=spec.qkv_bias
-        )
+        self._qkv_proj = context.projections("attention", rows[: len(_projections(spec))], bias=spec.qkv_bias)
         self._output_proj = context.row_parallel(
             "attention", spec.output_name, queries, bias=spec.output_bias
         )
@@ -43,13 +41,13 @@ class AttentionLayer:
         )
         self._attention = _operand(spec, context)
         context.reserve_scratch(self._attention)
-        self._qkv = context.activations("qkv", self._qkv_proj.rows)
+        self._qkv = context.activations("qkv", self._qkv_proj.width)
         self._attended = context.activations("attended", queries.size)
 
     def forward(self, x: Tensor, batch: Batch, cache: PagedCache, out: Tensor) -> None:
         kernels, token_count = self._kernels, x.shape[0]
         qkv, attended = self._qkv[:token_count], self._attended[:token_count]
-        kernels.linear(x, self._qkv_proj, qkv)
+        self._qkv_proj.forward(x, qkv)
         if self._all_heads_norm:
             self._all_heads_norm.apply(qkv)
         kernels.rotate_and_cache(qkv, self._attention, batch, cache)

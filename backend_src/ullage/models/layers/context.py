@@ -1,28 +1,33 @@
 """The context that builds a layer. One call reserves a weight and names the tensor that will fill it."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
 
 from ullage.config.checkpoint import DecoderSpec
 from ullage.config.layers import Rope
+from ullage.config.quantization import MatrixRole
 from ullage.models.checkpoints.loader import WeightSlice
 from ullage.models.checkpoints.weight_slices import LinearSlice, matrix_slices, span, vector_slice
+from ullage.models.layers.projections import Projections
 from ullage.models.layers.rope import fill_rope_table
 from ullage.models.layers.shards import Rows, Shard, unsharded
+from ullage.models.matrix_formats import MatrixFormats
 from ullage.models.rank_group import RankGroup
 from ullage_kernels.formats import MatrixFormat
 from ullage_kernels.interface import Kernels
 from ullage_kernels.operands import Matrix, Norm, ScratchOperand
 from ullage_kernels.scratch import Reserve
 
-StoredShapes = Mapping[str, tuple[int, ...]]
-WeightSource = Callable[[StoredShapes], Iterable[WeightSlice]]
-"""Given the tensors that a checkpoint has, the slices that fill some weights. Names are below the root."""
+Fits = Callable[[WeightSlice], tuple[bool, bool]]
+"""Whether the checkpoint has a slice's tensor, and whether in the right shape."""
+
+WeightSource = Callable[[Fits], Iterable[WeightSlice]]
+"""The slices that fill some weights. Names are below the root."""
 
 Fill = Callable[[Tensor], object]
 
@@ -32,7 +37,7 @@ class BuildContext:
     spec: DecoderSpec
     kernels: Kernels
     ranks: RankGroup
-    matrix_format: MatrixFormat  # of each matrix whose layer asks for no other
+    formats: MatrixFormats
     weights: Reserve
     scratch: Reserve
     prefix: str = ""  # of the names of the layer being built
@@ -44,11 +49,6 @@ class BuildContext:
 
     def of_layer(self, index: int) -> "BuildContext":
         return replace(self, prefix=f"{self.spec.names.layers}.{index}.")
-
-    @property
-    def float_format(self) -> MatrixFormat:
-        """For a matrix that is too small to be worth quantising, or too sensitive."""
-        return self.kernels.bounds.weight_dtype
 
     @property
     def hidden(self) -> Shard:
@@ -74,44 +74,48 @@ class BuildContext:
         self,
         line: str,
         shape: tuple[int, ...],
-        matrix_format: MatrixFormat | None = None,
+        matrix_format: MatrixFormat,
         *,
         bias: bool = False,
         gated: bool = False,
     ) -> Matrix:
         """Reserve a matrix under `line` in the memory plan. The caller adds its `WeightSource`."""
-        matrix_format = matrix_format or self.matrix_format
         matrix = self.kernels.matrix(self.weights, line, shape, matrix_format, bias=bias, gated=gated)
         if len(shape) == 2:  # a stack is checked as a part of the operand that holds it
             self.operands.append(matrix)
         return matrix
+
+    def format_of(self, *parts: LinearSlice, role: MatrixRole = "layer") -> MatrixFormat:
+        return self.formats.of_parts([parts], self.spec.names.roots, role)
 
     def column_parallel(
         self,
         line: str,
         outputs: Iterable[Rows],
         inputs: Shard | None = None,
-        matrix_format: MatrixFormat | None = None,
         *,
         bias: bool = False,
         gated: bool = False,
+        floats: bool = False,
     ) -> Matrix:
-        """One matrix to this rank's part of each output, side by side. By default from the hidden state."""
-        columns, transposed = inputs or self.hidden, self.spec.names.transposed
-        parts = [
-            LinearSlice(
-                self.prefix + module,
-                (rows.full_size, columns.full_size),
-                rows.indices,
-                columns.indices,
-                transposed,
-            )
-            for module, rows in chain(*outputs)
-        ]
-        shape = (sum(len(part.rows) for part in parts), columns.size)
+        """One matrix to this rank's part of each output, side by side. By default from the hidden state.
+
+        `floats` is for one that is too small to be worth quantising, or too sensitive.
+        """
+        parts = self._linear_slices(chain(*outputs), inputs or self.hidden)
+        shape = (sum(len(part.rows) for part in parts), len(parts[0].columns))
+        matrix_format = self.formats.floats if floats else self.format_of(*parts)
         matrix = self.matrix(line, shape, matrix_format, bias=bias, gated=gated)
         self.weight_sources.append(lambda _: matrix_slices(self.kernels, matrix, *parts))
         return matrix
+
+    def projections(self, line: str, outputs: Iterable[Rows], *, bias: bool = False) -> Projections:
+        """As `column_parallel`, for outputs that a checkpoint may store in different formats."""
+        roots = self.spec.names.roots
+        runs = groupby(
+            outputs, lambda rows: self.formats.scheme_of([f"{self.prefix}{rows[0][0]}.weight"], roots)
+        )
+        return Projections(self.kernels, [self.column_parallel(line, run, bias=bias) for _, run in runs])
 
     def row_parallel(self, line: str, module: str, inputs: Shard, *, bias: bool = False) -> Matrix:
         """A matrix from this rank's part of the inputs to its term of a sum over the ranks."""
@@ -120,6 +124,19 @@ class BuildContext:
     def replicated(self, line: str, module: str, size: int, *, bias: bool = False) -> Matrix:
         """A matrix from the hidden state, all of which every rank holds."""
         return self.column_parallel(line, [[(module, unsharded(size))]], bias=bias)
+
+    def _linear_slices(self, runs: Iterable[tuple[str, Shard]], columns: Shard) -> list[LinearSlice]:
+        transposed = self.spec.names.transposed
+        return [
+            LinearSlice(
+                self.prefix + module,
+                (rows.full_size, columns.full_size),
+                rows.indices,
+                columns.indices,
+                transposed,
+            )
+            for module, rows in runs
+        ]
 
     # Vectors
 

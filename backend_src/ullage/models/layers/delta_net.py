@@ -24,8 +24,8 @@ class DeltaNetLayer:
             inputs = stored_rows(["linear_attn.in_proj_qkv"], [keys, keys, values])
             inputs.append([("linear_attn.in_proj_z", values)])
             writes, steps = [("linear_attn.in_proj_b", heads)], [("linear_attn.in_proj_a", heads)]
-        self._input_proj = context.column_parallel(LINE, inputs)
-        self._logit_proj = context.column_parallel(LINE, [steps, writes], matrix_format=context.float_format)
+        self._input_proj = context.projections(LINE, inputs)
+        self._logit_proj = context.column_parallel(LINE, [steps, writes], floats=True)
         self._output_proj = context.row_parallel(LINE, "linear_attn.out_proj", values)
         channels = stored_rows(["linear_attn.conv1d"], [keys, keys, values])
         self._recurrence = build_recurrence("delta", spec, context, "linear_attn", channels)
@@ -34,7 +34,7 @@ class DeltaNetLayer:
         # Unlike the model's other norms, this one stores its weight as it is.
         weight = context.vector("norms", "linear_attn.norm.weight", unsharded(spec.value_size))
         self._head_norm = Norm(weight, None, context.spec.norm_epsilon)
-        self._inputs = context.activations("qkv", self._input_proj.rows)
+        self._inputs = context.activations("qkv", self._input_proj.width)
         self._logits = context.activations("qkv.step logits", self._logit_proj.rows)
         self._mixed = context.activations("attended", values.size)
 
@@ -42,7 +42,7 @@ class DeltaNetLayer:
         kernels, recurrence, tokens = self._kernels, self._recurrence, slice(x.shape[0])
         inputs, logits, mixed = self._inputs[tokens], self._logits[tokens], self._mixed[tokens]
         channels, gate = inputs[:, : recurrence.channel_count], inputs[:, recurrence.channel_count :]
-        kernels.linear(x, self._input_proj, inputs)
+        self._input_proj.forward(x, inputs)
         kernels.linear(x, self._logit_proj, logits)
         kernels.recur(channels, logits, recurrence, batch, cache, mixed)
         by_head = mixed.view(-1, recurrence.value_size)

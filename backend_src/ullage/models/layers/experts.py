@@ -11,7 +11,7 @@ from ullage.models.layers.context import BuildContext
 from ullage.models.layers.expert_weights import ExpertWeights
 from ullage.models.layers.mlp import MlpLayer
 from ullage.models.layers.shards import unsharded
-from ullage_kernels.operands import Experts, Matrix, Router
+from ullage_kernels.operands import Matrix, Router
 
 
 class ExpertsLayer:
@@ -19,12 +19,12 @@ class ExpertsLayer:
 
     def __init__(self, spec: ExpertsSpec, context: BuildContext) -> None:
         self._kernels = context.kernels
-        hidden, units = context.spec.hidden_size, context.shard(spec.size)
-        width, input_count = spec.latent_size or hidden, (2 if spec.gated else 1) * units.size
+        hidden = context.spec.hidden_size
+        width = spec.latent_size or hidden
 
         # Every rank routes for itself. They agree, because their inputs and routers have the same bits.
         self._router = Router(
-            matrix=context.matrix("routers", (spec.count, hidden), context.float_format, bias=spec.bias),
+            matrix=context.matrix("routers", (spec.count, hidden), context.formats.floats, bias=spec.bias),
             top_k=spec.top_k,
             scoring=spec.scoring,
             renormalize=spec.renormalize,
@@ -38,16 +38,9 @@ class ExpertsLayer:
             group_count=spec.group_count,
             top_group_count=spec.top_group_count,
         )
-        self._experts = Experts(
-            count=spec.count,
-            top_k=spec.top_k,
-            gate_up=context.matrix(
-                "experts", (spec.count, input_count, width), bias=spec.bias, gated=spec.gated
-            ),
-            down=context.matrix("experts", (spec.count, width, units.size), bias=spec.bias),
-            activation=spec.activation,
-        )
-        context.weight_sources.append(ExpertWeights(spec, context, self._router, self._experts).slices)
+        weights = ExpertWeights(spec, context, self._router)
+        self._experts = weights.experts
+        context.weight_sources.append(weights.slices)
         context.reserve_scratch(self._router)
         context.reserve_scratch(self._experts)
         self._ids = context.activations("expert scratch.routed ids", spec.top_k, torch.int32)
@@ -67,7 +60,7 @@ class ExpertsLayer:
             self._shared_output = context.activations("expert scratch.shared output", hidden)
         if spec.shared_gate_name:
             rows = [(spec.shared_gate_name, unsharded(1))]
-            self._shared_gate = context.column_parallel("routers", [rows], matrix_format=context.float_format)
+            self._shared_gate = context.column_parallel("routers", [rows], floats=True)
             self._shared_logits = context.activations("expert scratch.shared gate", 1)
 
     def forward(self, x: Tensor, out: Tensor) -> None:

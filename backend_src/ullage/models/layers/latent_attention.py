@@ -8,7 +8,7 @@ from torch import Tensor
 from ullage.config.layers import LatentAttentionSpec
 from ullage.messages.state import KvState
 from ullage.models.checkpoints.loader import WeightSlice
-from ullage.models.checkpoints.weight_slices import LinearSlice, span, weight_slice
+from ullage.models.checkpoints.weight_slices import LinearSlice, span, transposed_slice, weight_slice
 from ullage.models.layers.context import BuildContext
 from ullage.models.layers.shards import Rows, Shard, unsharded
 from ullage_kernels.operands import Batch, LatentAttention, Matrix, Norm, PagedCache
@@ -39,6 +39,8 @@ class LatentAttentionLayer:
         values = context.shard(spec.head_count, spec.value_size)
         self._output_proj = context.row_parallel("attention", "self_attn.o_proj", values, bias=spec.bias)
 
+        # A stored format's groups run the wrong way for the keys' part, so that is unpacked.
+        up_format = context.formats.of_floats()
         self._attention = LatentAttention(
             head_count=heads.size,
             latent_size=spec.latent_size,
@@ -46,8 +48,8 @@ class LatentAttentionLayer:
             scale=spec.scale,
             rotary=context.rope_table(spec.rope, spec.rotary_size),
             latent_norm=norm("self_attn.kv_a_layernorm", spec.latent_size),
-            key_up=context.matrix("attention", (heads.size, spec.latent_size, spec.key_size)),
-            value_up=context.matrix("attention", (heads.size, spec.value_size, spec.latent_size)),
+            key_up=context.matrix("attention", (heads.size, spec.latent_size, spec.key_size), up_format),
+            value_up=context.matrix("attention", (heads.size, spec.value_size, spec.latent_size), up_format),
         )
         context.weight_sources.append(lambda _: self._up_slices())
         context.reserve_scratch(self._attention)
@@ -85,7 +87,7 @@ class LatentAttentionLayer:
         shape = (spec.head_count * head_size, spec.latent_size)
         for index, head in enumerate(self._heads.indices):
             rows = span(head, 1, head_size)
-            keys = LinearSlice(module, shape[::-1], latent, rows[: spec.key_size], transposed=True)
+            keys = LinearSlice(module, shape, rows[: spec.key_size], latent)
             values = LinearSlice(module, shape, rows[spec.key_size :], latent)
-            yield weight_slice(self._kernels, self._attention.key_up.of_expert(index), keys)
+            yield transposed_slice(self._kernels, self._attention.key_up.of_expert(index), keys)
             yield weight_slice(self._kernels, self._attention.value_up.of_expert(index), values)

@@ -17,9 +17,7 @@ class MambaLayer:
         keys = context.shard(spec.key_head_count, spec.key_size)
         gate, x, b, c, steps = stored_rows(["mixer.in_proj"], [values, values, keys, keys, heads])
         self._input_proj = context.column_parallel(LINE, [c, b, x, gate], bias=spec.bias)
-        self._logit_proj = context.column_parallel(
-            LINE, [steps], matrix_format=context.float_format, bias=spec.bias
-        )
+        self._logit_proj = context.column_parallel(LINE, [steps], floats=True, bias=spec.bias)
         self._output_proj = context.row_parallel(LINE, "mixer.out_proj", values, bias=spec.bias)
         channels = stored_rows(["mixer.conv1d"], [values, keys, keys])[::-1]
         self._recurrence = build_recurrence(

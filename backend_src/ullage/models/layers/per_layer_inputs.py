@@ -19,9 +19,9 @@ class PerLayerInputs:
         decoder, width = context.spec, len(context.spec.layers) * spec.size
         row_count = vocab_rows_per_rank(decoder, context.ranks.size)
         self._first_id = context.ranks.rank * row_count
-        self._table = context.matrix(_LINE, (row_count, width))
         rows = range(decoder.vocab_size)[self._first_id :][:row_count]
         part = LinearSlice("embed_tokens_per_layer", (decoder.vocab_size, width), rows, range(width))
+        self._table = context.matrix(_LINE, (row_count, width), context.format_of(part, role="embedding"))
         context.weight_sources.append(lambda _: [weight_slice(context.kernels, self._table, part)])
         self._projection = context.replicated(_LINE, "per_layer_model_projection", width)
         self._norm = context.norm("per_layer_projection_norm", unsharded(spec.size))

@@ -65,5 +65,5 @@ def _taps_slice(name: str, channels: Shard, taps: Tensor) -> WeightSlice:
         rows=channels.indices,
         columns=range(len(taps)),
         write=write,
-        held_dtype=taps.dtype,
+        held_format=taps.dtype,
     )

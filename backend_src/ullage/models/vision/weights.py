@@ -34,7 +34,8 @@ def load_vision_weights(encoder: VisionEncoder, checkpoint: Checkpoint) -> None:
     encoder.fill_indices()
     _fill_constants(tower)
     if checkpoint.weight_files:
-        _read(tower, names, WeightFiles(Path(checkpoint.folder), checkpoint.weight_files))
+        files = WeightFiles(Path(checkpoint.folder), checkpoint.weight_files, checkpoint.quantization)
+        _read(tower, names, files)
     else:
         fill_randomly(_slices(tower, names, ""), tower.kernels.bounds.weight_dtype, norm_weight=1.0)
     if tower.spec.activation == "quick_gelu":
@@ -166,5 +167,5 @@ def _table(name: str, target: Tensor) -> WeightSlice:
         rows=range(rows),
         columns=range(columns),
         write=write,
-        held_dtype=target.dtype,
+        held_format=target.dtype,
     )

@@ -1,0 +1,1 @@
+"""The ways in which checkpoints pack quantised matrices."""

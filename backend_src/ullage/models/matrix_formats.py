@@ -1,0 +1,80 @@
+"""Chooses the format in which each matrix is held: the checkpoint's own wherever a rank's share allows it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import gcd
+
+import torch
+
+from ullage.config.quantization import MatrixRole, Scheme, StoredQuantization
+from ullage.models.checkpoints.quantized.registry import packing_of
+from ullage.models.checkpoints.weight_slices import LinearSlice
+from ullage_kernels.formats import SMALLEST_GROUP, Factor, MatrixFormat, QuantizedFormat
+from ullage_kernels.quantizing import FP8, INT4, INT4_VOCABULARY, INT8
+
+# By the `quantization` setting: the layers' format, and the embedding's and head's. None is floats.
+_AT_LOAD = {"int8": (INT8, INT8), "int4": (INT4, INT4_VOCABULARY), "fp8": (FP8, None)}
+_MOST_SHARED_ROWS = 128
+
+
+@dataclass(frozen=True)
+class MatrixFormats:
+    floats: torch.dtype
+    setting: str | None = None
+    stored: StoredQuantization | None = None
+
+    def scheme_of(
+        self, names: Sequence[str], roots: Sequence[str], role: MatrixRole = "layer"
+    ) -> Scheme | None:
+        whole_names = [root + name for name in names for root in roots]
+        return self.stored.scheme_of(whole_names, role) if self.stored else None
+
+    def of_floats(self, role: MatrixRole = "layer") -> MatrixFormat:
+        """For a matrix that comes in floats. Beside quantised ones it stays so."""
+        if self.stored or self.setting is None:
+            return self.floats
+        return _AT_LOAD[self.setting][role != "layer"] or self.floats
+
+    def of_parts(
+        self, layouts: Sequence[Sequence[LinearSlice]], roots: Sequence[str], role: MatrixRole = "layer"
+    ) -> MatrixFormat:
+        """For a matrix whose parts lie one below another. Floats if no one format can hold them all.
+
+        The checkpoint has one of the `layouts`, which list the same parts, under one of the `roots`.
+        """
+        if self.stored is None:
+            return self.of_floats(role)
+        parts = layouts[0]
+        aliases = {tuple(part.weight_name for part in same) for same in zip(*layouts, strict=True)}
+        scheme, *others = {self.scheme_of(names, roots, role) for names in aliases}
+        if scheme is None or others:
+            return self.floats
+        column_count, held_count = parts[0].shape[1], len(parts[0].columns)
+        format = packing_of(scheme).format(column_count)
+
+        def fitted(factor: Factor) -> Factor:
+            is_cut = held_count < column_count and factor.columns and not format.indexed_groups
+            columns = gcd(factor.columns, held_count) if is_cut else factor.columns
+            rows = min(_shared_rows(factor.rows, layout) for layout in layouts)
+            return replace(factor, columns=columns, rows=rows)
+
+        held = QuantizedFormat(
+            codes=format.codes,
+            scales=tuple(map(fitted, format.scales)),
+            zero=fitted(format.zero) if isinstance(format.zero, Factor) else format.zero,
+            minimums=tuple(map(fitted, format.minimums)),
+            indexed_groups=format.indexed_groups,
+        )
+        return self.floats if any(factor.columns % SMALLEST_GROUP for factor in held.factors) else held
+
+
+def _shared_rows(block_rows: int, parts: Sequence[LinearSlice]) -> int:
+    """The most rows that share a factor once the parts are stacked, if `block_rows` did in the checkpoint."""
+    shared, first_row = gcd(block_rows, _MOST_SHARED_ROWS), 0
+    for part in parts:
+        rows = part.rows
+        block_starts = range(rows.start - rows.start % block_rows + block_rows, rows.stop, block_rows)
+        offsets = (-((rows.start - start) // rows.step) for start in block_starts[:2])  # the rest repeat
+        shared = gcd(shared, first_row, *(offset for offset in offsets if offset < len(rows)))
+        first_row += len(rows)
+    return shared if shared >= SMALLEST_GROUP else 1
