@@ -71,7 +71,7 @@ def test_a_config_that_leaves_keys_out_means_what_transformers_fills_in(tmp_path
         ("baichuan", {"auto_map": {"AutoConfig": "a.B"}}, "auto_map.*never run"),
         ("llama", {"architectures": ["MyLlama"], "auto_map": {"AutoModel": "a.B"}}, "MyLlama.*never run"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForCausalLM"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq.*int8"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq.*int8"),
         ("llama", {"quantization": {"bits": 4}}, "quantised"),
         ("llama", {"hidden_act": "relu2"}, 'hidden_act is "relu2".* one of: silu, swish, relu'),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
@@ -183,13 +183,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, model_type, config
 )
 def test_the_unquantised_original_is_advised_only_if_it_would_be_served(tmp_path, config, named):
     with pytest.raises(LoadError, match=named):
-        open_config(tmp_path, config | {"quantization_config": {"quant_method": "fp8"}})
-
-
-def test_a_checkpoint_that_only_modelopts_file_marks_as_quantised_is_refused(tmp_path):
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(LoadError, match=r"In hf_quant_config\.json: quant_algo .*NVFP4.*int8"):
-        open_config(tmp_path, {"model_type": "qwen3_moe"})
+        open_config(tmp_path, config | {"quantization_config": {"quant_method": "hqq"}})
 
 
 def test_qwen3_vls_head_is_its_own_unless_the_config_ties_it(tmp_path):

@@ -139,7 +139,7 @@ def test_a_push_during_the_download_does_not_mix_commits(hub):
     ("config", "settings"),
     [
         ({"model_type": "mamba"}, {}),
-        ({"quantization_config": {"quant_method": "gptq"}}, {}),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, {}),
         ({}, {"tensor_parallel_size": 3}),
         ({}, {"max_model_len": 10**6}),
     ],

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,15 +15,18 @@ from ullage.config.settings import Settings
 from ullage.config.vision import TEXT_ONLY_REMEDY
 from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.generation_config import eos_token_ids, sampling_defaults
+from ullage.models.checkpoints.quantized.declared import describe_quantization
+from ullage.models.checkpoints.quantized.headers import from_headers, unquantized_dtype
 from ullage.models.checkpoints.sources import Source, open_source
 from ullage.models.checkpoints.tokenizer_names import SETTINGS_FILES, VOCABULARIES, vocabulary_file
 from ullage.models.checkpoints.weight_file import (
     FLOAT_BYTES,
+    StoredTensor,
     check_weight_file,
     list_safetensors,
     refuse_lfs_pointer,
 )
-from ullage.models.families.registry import describe_decoder, quantized_refusal
+from ullage.models.families.registry import describe_decoder
 from ullage.models.sharding import check_rank_count
 from ullage.models.vision.configs import describe_vision, with_processor_options
 
@@ -48,7 +52,8 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
         raise LoadError(
             f"{settings.model} cannot be served. In {source.config_path.name}: {error}."
         ) from None
-    _refuse_modelopt(source, settings.model)
+    # After the family, because the remedy for a refused format holds only if the original would be served.
+    quantization = describe_quantization(config, partial(_read_if_there, source), settings)
     if vision and settings.mm_processor_kwargs:
         vision = with_processor_options(vision, settings.mm_processor_kwargs)
     check_rank_count(spec, settings.tensor_parallel_size)
@@ -81,13 +86,17 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
             if not has_tokenizer:
                 usual, *others = map(" with ".join, VOCABULARIES)
                 raise source.absent(f"{usual} (or {', or '.join(others)})")
-            weight_files = _fetch_weights(source, _WEIGHT_FILES[settings.load_format])
+            load_format = "safetensors" if quantization else settings.load_format
+            weight_files = _fetch_weights(source, _WEIGHT_FILES[load_format])
+    paths = [source.folder / name for name in weight_files]
+    tensors = [tensor for path in paths if path.suffix == ".safetensors" for tensor in list_safetensors(path)]
     # The family's default is a last resort: in another vocabulary that id is an ordinary token.
     eos_ids = eos_ids or eos_token_ids({"eos_token_id": family.eos_token_id}, spec.vocab_size)
     fields = {
         "folder": str(source.folder),
         "weight_files": weight_files,
-        "stored_dtype": _stored_dtype(config, [source.folder / name for name in weight_files]),
+        "stored_dtype": _stored_dtype(config, tensors, quantized=quantization is not None),
+        "quantization": from_headers(quantization, tensors) if quantization and tensors else quantization,
         "decoder": spec,
         "vision": vision,
         "eos_token_ids": tuple(dict.fromkeys(eos_ids)),
@@ -115,13 +124,8 @@ def _check_recurrent_layers(spec: DecoderSpec, settings: Settings) -> None:
         )
 
 
-def _refuse_modelopt(source: Source, model: str) -> None:
-    """NVIDIA's ModelOpt may mark a quantised checkpoint in a file of its own, and not in config.json."""
-    if path := source.fetch("hf_quant_config.json"):
-        described = read_model_json(path).get("quantization")
-        if isinstance(described, dict) and described.get("quant_algo"):
-            refusal = quantized_refusal("quant_algo", described["quant_algo"])
-            raise LoadError(f"{model} cannot be served. In {path.name}: {refusal}.")
+def _read_if_there(source: Source, name: str) -> dict[str, Any] | None:
+    return read_model_json(path) if (path := source.fetch(name)) else None
 
 
 def _fetch_tokenizer(source: Source) -> bool:
@@ -165,16 +169,11 @@ def _shard_names(index_path: Path) -> tuple[str, ...]:
     return names
 
 
-def _stored_dtype(config: Mapping[str, Any], weight_paths: list[Path]) -> str:
+def _stored_dtype(config: Mapping[str, Any], tensors: list[StoredTensor], *, quantized: bool) -> str:
     """The type of most matrices if that is cheap to find, since configs often omit it or are out of date."""
-    found = Counter(
-        tensor.dtype
-        for path in weight_paths
-        if path.suffix == ".safetensors"
-        for tensor in list_safetensors(path)
-        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_BYTES
-    )
-    if found:
+    if quantized and (dtype := unquantized_dtype(tensors)):
+        return dtype
+    if found := Counter(each.dtype for each in tensors if len(each.shape) == 2 and each.dtype in FLOAT_BYTES):
         return found.most_common(1)[0][0]
     declared = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
-    return declared if declared in FLOAT_BYTES else "float32"
+    return declared if declared in FLOAT_BYTES else "bfloat16" if quantized else "float32"

@@ -89,7 +89,6 @@ def describe_decoder(config: Mapping[str, Any], max_model_len: int | None) -> tu
         spec, family = _describe_text(config, max_model_len)
         if home := HOMES.get(model_type):
             spec = replace(spec, names=home.place(spec.names))
-    _refuse_quantized(config)  # last, because its remedy holds only if the original would be served
     return spec, family
 
 
@@ -132,7 +131,6 @@ def _describe_composite(
         {**composite.text_defaults, **text_config, "model_type": text_type, "architectures": None},
         max_model_len,
     )
-    _refuse_quantized(text_config)
     outer, inner = config.get("tie_word_embeddings", spec.tied_head), spec.tied_head
     if outer not in (True, False, None):
         raise ValueError("tie_word_embeddings must be true or false, without quotes")
@@ -157,17 +155,3 @@ def _family_of(config: Mapping[str, Any]) -> type[Family]:
         )
         fault = f"{fault}. {remote_code}"
     raise ValueError(fault)
-
-
-def _refuse_quantized(config: Mapping[str, Any]) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if config.get(key):
-            method = config[key].get("quant_method") if isinstance(config[key], dict) else None
-            raise ValueError(quantized_refusal(key, method))
-
-
-def quantized_refusal(key: str, method: object) -> str:
-    return (
-        f"{key} marks a quantised checkpoint ({method or 'of an unnamed method'}), which is not supported. "
-        'Use the float16, bfloat16 or float32 original; "quantization": "int8" shrinks it as it loads'
-    )

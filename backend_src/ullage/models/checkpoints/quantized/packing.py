@@ -9,6 +9,13 @@ from torch import Tensor
 from ullage_kernels.formats import QuantizedFormat
 from ullage_kernels.quantized_rows import QuantizedRows
 
+# How the names end of what a checkpoint stores to quantise activations and the KV cache. None is needed.
+ACTIVATION_PARTS = (
+    *(f"{side}_{part}" for side in ("input", "output") for part in ("scale", "global_scale", "zero_point")),
+    *(f".{side}_{part}" for side in ("q", "k", "v", "kv", "prob") for part in ("scale", "zero_point")),
+    *("activation_scale", "input_scale_ub", ".k_proj.k_bias", ".v_proj.v_bias"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class StoredMatrix:
