@@ -12,9 +12,10 @@ from ullage_kernels.gpu import launch
 from ullage_kernels.gpu.weight_tiles import layout_of, tensors_of, weight_tile
 from ullage_kernels.operands import Matrix
 
+FEWEST_TOKENS = 16
 FEW_TOKENS = 64
 
-_LEAST_COLUMNS = 32  # of a tile
+_LEAST_COLUMNS = 32  # of a tile, or of a split of it
 _EMBEDDED_COLUMNS = 1024
 
 
@@ -24,24 +25,35 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
+    splits: int = 1  # of a quantised tile's columns among its warps
 
     def constants(self) -> dict[str, int]:
         tile = {"TILE_TOKENS": self.tokens, "TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns}
-        return {**tile, "num_warps": self.warps, "num_stages": self.stages}
+        return {**tile, "TILE_SPLITS": self.splits, "num_warps": self.warps, "num_stages": self.stages}
 
 
-def tiling_for(dtype: torch.dtype, matrix: Matrix, *, few_tokens: bool) -> Tiling:
-    """Tiles for `product_tile` on activations of `dtype`, within the 99 KiB of shared memory of sm_89."""
-    quantized = isinstance(matrix.format, QuantizedFormat)
-    if dtype == torch.float32 or not (quantized or matrix.format == dtype):
+def tiling_for(dtype: torch.dtype, matrix: Matrix, token_count: int) -> Tiling:
+    """Tiles for `product_tile` on activations of `dtype`, within the 99 KiB of shared memory of sm_89.
+
+    Up to FEW_TOKENS a product is bound by reading the weights, so it has many programs and long reads.
+    """
+    format = matrix.format
+    if dtype == torch.float32 or (isinstance(format, torch.dtype) and format != dtype):
         return Tiling(tokens=32, rows=64, columns=32, warps=4, stages=3)  # no tensor cores, so in registers
-    if few_tokens:  # the product is bound by reading the weights: many programs, long reads
-        return Tiling(tokens=16, rows=32, columns=256, warps=4, stages=3)
-    if quantized:
+    if isinstance(format, torch.dtype):
+        if token_count <= FEW_TOKENS:
+            return Tiling(tokens=FEWEST_TOKENS, rows=32, columns=256, warps=4, stages=3)
+        return Tiling(tokens=128, rows=256, columns=64, warps=8, stages=3)
+    if token_count > FEW_TOKENS:
         # One stage: with more, Hopper's product is still reading its weights from registers when the next
         # ones are widened into them (https://github.com/triton-lang/triton/issues/9433).
-        return Tiling(tokens=128, rows=128, columns=64, warps=8, stages=1)
-    return Tiling(tokens=128, rows=256, columns=64, warps=8, stages=3)
+        return Tiling(tokens=128, rows=128, columns=32 if format.indexed_groups else 64, warps=8, stages=1)
+    # One tile holds all the tokens and each warp has its own columns, so a weight is decoded once. Triton
+    # never gives such a batched product to Hopper's asynchronous instructions, so it may have stages.
+    tokens, columns = (FEWEST_TOKENS, 512) if token_count <= FEWEST_TOKENS else (FEW_TOKENS, 256)
+    while columns > 128 and (format.indexed_groups or -matrix.columns % columns > matrix.columns // 8):
+        columns //= 2  # for the registers that a scale for each weight needs, or to decode less padding
+    return Tiling(tokens=tokens, rows=32, columns=columns, warps=4, stages=3, splits=4)
 
 
 def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -53,7 +65,7 @@ def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> None:
         torch.mm(x, matrix.values.t(), out=out)
         return
     token_count = x.shape[0]
-    tiling = tiling_for(x.dtype, matrix, few_tokens=token_count <= FEW_TOKENS)
+    tiling = tiling_for(x.dtype, matrix, token_count)
     launch.run(
         _multiply_quantized,
         (launch.tile_count(token_count, tiling.tokens), launch.tile_count(matrix.rows, tiling.rows)),
@@ -71,9 +83,10 @@ def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> None:
 def multiply_by_head(x: Tensor, stack: Matrix, out: Tensor) -> None:
     """out[:, h] = x[:, h] @ W[h].T. Both are `[tokens, heads, size]`, and `x` may be part of each head."""
     token_count, head_count, _ = x.shape
-    tiling = tiling_for(x.dtype, stack, few_tokens=token_count <= FEW_TOKENS)
+    tiling = tiling_for(x.dtype, stack, token_count)
     tiling = tiling._replace(
-        rows=min(tiling.rows, launch.padded(stack.rows)), columns=_fitted(tiling.columns, stack)
+        rows=min(tiling.rows, launch.padded(stack.rows)),
+        columns=max(_fitted(tiling.columns, stack), tiling.splits * _LEAST_COLUMNS),
     )
     launch.run(
         _multiply_by_head,
@@ -128,28 +141,39 @@ def product_tile(
     is_row: tl.tensor,
     LAYOUT: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """The float32 products `[inputs, rows]`, summed in column order, given a pointer to each input's start.
+    """The float32 products `[inputs, rows]`, given a pointer to the start of each input.
 
-    Quantised weights are rounded to the inputs' dtype once they are scaled. They are the left operand, which
-    tensor cores take from registers. Float weights of another dtype than the inputs multiply in float32.
+    Each split is summed in column order, and then the splits are added. Quantised weights are rounded to the
+    inputs' dtype once they are scaled. They are the left operand, which tensor cores take from registers.
+    Float weights of another dtype than the inputs multiply in float32.
     """
+    TOKENS: tl.constexpr = inputs.shape[0]
+    ROWS: tl.constexpr = rows.shape[0]
     if LAYOUT.codes == "native":
-        sums = tl.full((inputs.shape[0], rows.shape[0]), 0.0, tl.float32)
+        sums = tl.full((TOKENS, ROWS), 0.0, tl.float32)
+    elif TILE_SPLITS == 1:
+        sums = tl.full((ROWS, TOKENS), 0.0, tl.float32)
     else:
-        sums = tl.full((rows.shape[0], inputs.shape[0]), 0.0, tl.float32)
+        sums = tl.full((TILE_SPLITS, ROWS, TOKENS), 0.0, tl.float32)
+    rows, is_row = rows.to(tl.int64)[:, None], is_row[:, None]
     for step in range((LAYOUT.columns + TILE_COLUMNS - 1) // TILE_COLUMNS):
         columns = step * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
         x = tl.load(inputs[:, None] + columns, is_input[:, None] & (columns < LAYOUT.columns), 0.0)
-        weights = weight_tile(
-            tensors, member, rows.to(tl.int64)[:, None], is_row[:, None], step, LAYOUT, TILE_COLUMNS
-        )
+        weights = weight_tile(tensors, member, rows, is_row, step, LAYOUT, TILE_COLUMNS)
         if LAYOUT.codes == "native":
             if weights.dtype != x.dtype:
                 x, weights = x.to(tl.float32), weights.to(tl.float32)
             sums = tl.dot(x, tl.trans(weights), sums, input_precision="ieee")
-        else:
+        elif TILE_SPLITS == 1:
             sums = tl.dot(weights.to(x.dtype), tl.trans(x), sums, input_precision="ieee")
+        else:
+            weights = tl.reshape(weights.to(x.dtype), (ROWS, TILE_SPLITS, TILE_COLUMNS // TILE_SPLITS))
+            x = tl.reshape(x, (TOKENS, TILE_SPLITS, TILE_COLUMNS // TILE_SPLITS))
+            sums = tl.dot(tl.permute(weights, (1, 0, 2)), tl.permute(x, (1, 2, 0)), sums)
+    if TILE_SPLITS > 1:
+        sums = tl.sum(sums, 0)
     return sums if LAYOUT.codes == "native" else tl.trans(sums)
 
 
@@ -166,11 +190,14 @@ def _multiply_quantized(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
 ) -> None:
     tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
     rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     is_token, is_row = tokens < token_count, rows < row_count
-    sums = product_tile(x + tokens * LAYOUT.columns, is_token, tensors, 0, rows, is_row, LAYOUT, TILE_COLUMNS)
+    sums = product_tile(
+        x + tokens * LAYOUT.columns, is_token, tensors, 0, rows, is_row, LAYOUT, TILE_COLUMNS, TILE_SPLITS
+    )
     tl.store(out + tokens[:, None] * out_stride + rows[None, :], sums, is_token[:, None] & is_row[None, :])
 
 
@@ -187,12 +214,15 @@ def _multiply_by_head(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
 ) -> None:
     tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
     rows, head = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(2).to(tl.int64)
     is_token, is_row = tokens < token_count, rows < ROWS
     heads = tokens * HEADS + head
-    sums = product_tile(x + heads * HEAD_STRIDE, is_token, tensors, head, rows, is_row, LAYOUT, TILE_COLUMNS)
+    sums = product_tile(
+        x + heads * HEAD_STRIDE, is_token, tensors, head, rows, is_row, LAYOUT, TILE_COLUMNS, TILE_SPLITS
+    )
     tl.store(out + heads[:, None] * ROWS + rows[None, :], sums, is_token[:, None] & is_row[None, :])
 
 

@@ -1,7 +1,7 @@
 """Reading a tile of a row-major matrix in any format. `row_major` describes the layout.
 
-Codes become floats by setting bits, because a GPU converts integers at an eighth of the rate at which it
-adds, and sm_80 has no FP8. They are scaled in float32, as the formats are defined.
+Codes are read as the bits of a float32, which an exact product then brings to size: a GPU converts integers
+slowly, and sm_80 has no FP8. This needs subnormal numbers. Scaling is in float32, as the formats define it.
 """
 
 import math
@@ -18,9 +18,8 @@ from ullage_kernels.row_major import padded_columns
 
 _SMALL_FLOATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
 
-# The last bits of this float32 count in ones, so a code that is written into them is added to it.
-_TWO_TO_THE_23 = tl.constexpr(2.0**23)
-_BITS_OF_TWO_TO_THE_23 = tl.constexpr(0x4B000000)
+# An integer's bits are a float32 that counts in 2**-149. The largest power of two brings that to this.
+_UNIT = tl.constexpr(2.0**-22)
 
 
 class FactorLayout(NamedTuple):
@@ -115,16 +114,16 @@ def weight_tile(
         place = (member, rows, runs, is_row & is_run)
 
         codes = _codes(starts, is_row, step, LAYOUT, TILE_COLUMNS)
+        scales = _product(tensors, place, LAYOUT, 0, LAYOUT.scale_count)
         if LAYOUT.codes == "e2m1" or LAYOUT.codes == "e4m3":
             weights = _small_floats(codes, LAYOUT.codes)
         else:
-            weights = (codes | _BITS_OF_TWO_TO_THE_23).to(tl.float32, bitcast=True)
+            weights, scales = codes.to(tl.float32, bitcast=True) * 2.0**127, scales * (1 / _UNIT)
             if LAYOUT.zero_count:
-                zeros = _factor(tensors, place, LAYOUT, LAYOUT.scale_count)
-                weights -= _spread(zeros + _TWO_TO_THE_23, LAYOUT.run)
+                weights -= _spread(_factor(tensors, place, LAYOUT, LAYOUT.scale_count) * _UNIT, LAYOUT.run)
             else:
-                weights -= _TWO_TO_THE_23 + LAYOUT.zero
-        weights *= _spread(_product(tensors, place, LAYOUT, 0, LAYOUT.scale_count), LAYOUT.run)
+                weights -= LAYOUT.zero * _UNIT
+        weights *= _spread(scales, LAYOUT.run)
         if LAYOUT.minimum_count:
             FIRST: tl.constexpr = LAYOUT.scale_count + LAYOUT.zero_count
             weights -= _spread(_product(tensors, place, LAYOUT, FIRST, LAYOUT.minimum_count), LAYOUT.run)
@@ -166,7 +165,7 @@ def _fields(
 def _small_floats(codes: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     """The sign, exponent and mantissa go to float32's places. A product then makes up for the other bias."""
     if ENCODING == "e2m1":
-        values = (codes << 28 >> 6 & ~0x7E3FFFFF).to(tl.float32, bitcast=True) * 2.0**126
+        values = (codes * (2**28 + 2**22) & ~0x7E3FFFFF).to(tl.float32, bitcast=True) * 2.0**126
     elif ENCODING == "e4m3":
         values = (codes << 24 >> 4 & ~0x780FFFFF).to(tl.float32, bitcast=True) * 2.0**120
         values = tl.where(tl.abs(values) > 448.0, float("nan"), values)

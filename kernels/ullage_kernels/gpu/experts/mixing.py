@@ -12,7 +12,7 @@ from ullage_kernels.gpu import launch
 from ullage_kernels.gpu.activations import activated, gated
 from ullage_kernels.gpu.elementwise import tile_indices
 from ullage_kernels.gpu.experts import sorting
-from ullage_kernels.gpu.matrices import Tiling, product_tile, tiling_for
+from ullage_kernels.gpu.matrices import FEW_TOKENS, FEWEST_TOKENS, Tiling, product_tile, tiling_for
 from ullage_kernels.gpu.weight_tiles import layout_of, tensors_of
 from ullage_kernels.operands import Activation, Experts, Matrix
 from ullage_kernels.scratch import Scratch
@@ -20,14 +20,14 @@ from ullage_kernels.scratch import Scratch
 _UNITS = "expert scratch.units"
 _OUTPUTS = "expert scratch.outputs"
 
-_FEW_ASSIGNMENTS = 16  # for the mean expert
+_FEW, _MANY = FEWEST_TOKENS, 2 * FEW_TOKENS  # the mean expert's assignments, for the two tilings
 _NEIGHBOUR_TILES = 8  # tiles that go through the weights side by side, to share them in the L2 cache
 
 
 def reserve_scratch(scratch: Scratch, experts: Experts, max_tokens: int, dtype: torch.dtype) -> None:
     assignment_count = max_tokens * experts.top_k
-    for few_tokens in (True, False):
-        tile_size = tiling_for(dtype, experts.down, few_tokens=few_tokens).tokens
+    for share in (_FEW, _MANY):
+        tile_size = tiling_for(dtype, experts.down, share).tokens
         sorting.reserve_scratch(scratch, assignment_count, experts.count, tile_size)
     scratch.require(_UNITS, assignment_count * experts.down.columns, dtype)
     scratch.require(_OUTPUTS, assignment_count * experts.down.rows, dtype)
@@ -38,10 +38,8 @@ def mix_experts(
 ) -> None:
     units, outputs = scratch[_UNITS], scratch[_OUTPUTS]
     assert ids.numel() * experts.down.rows <= len(outputs)
-    few_tokens = ids.numel() <= _FEW_ASSIGNMENTS * experts.count
-    first, second = (
-        tiling_for(x.dtype, each, few_tokens=few_tokens) for each in (experts.gate_up, experts.down)
-    )
+    share = _FEW if ids.numel() <= _FEW * experts.count else _MANY
+    first, second = (tiling_for(x.dtype, each, share) for each in (experts.gate_up, experts.down))
     assert first.tokens == second.tokens
     tiles = sorting.sort_by_expert(scratch, ids, experts.count, first.tokens)
     _multiply(x, experts.gate_up, experts.activation, tiles, first, ids, units)
@@ -102,6 +100,7 @@ def _grouped_product(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
 ) -> None:
     """One tile of assignments times one tile of their expert's rows. `out` has a row for each assignment.
 
@@ -124,7 +123,7 @@ def _grouped_product(
     if GATED:
         rows = rows // 2 + rows % 2 * (ROWS // 2)
     inputs = x + sources * LAYOUT.columns
-    sums = product_tile(inputs, is_assigned, tensors, expert, rows, is_row, LAYOUT, TILE_COLUMNS)
+    sums = product_tile(inputs, is_assigned, tensors, expert, rows, is_row, LAYOUT, TILE_COLUMNS, TILE_SPLITS)
 
     if bias is not None:
         sums += tl.load(bias + expert * ROWS + rows, is_row, 0.0)[None, :]

@@ -28,7 +28,7 @@ def reserve_scratch(scratch: Scratch, router: Router, max_tokens: int) -> None:
 def route(scratch: Scratch, x: Tensor, router: Router, ids: Tensor, weights: Tensor) -> None:
     token_count, matrix = x.shape[0], router.matrix
     few_tokens = token_count <= FEW_TOKENS
-    tiling = tiling_for(x.dtype, matrix, few_tokens=few_tokens)
+    tiling = tiling_for(x.dtype, matrix, token_count)
     if tiling.rows > 64:  # a router has few rows, so it takes smaller tiles to fill the device
         tiling = Tiling(tokens=64, rows=64, columns=64, warps=4, stages=4)
     # A few tokens make so few tiles that the columns are split among programs too.
@@ -92,6 +92,7 @@ def _router_logits(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
 ) -> None:
     """`logits` is `[tokens, splits, experts]`: the sums over each split, which has `LAYOUT`'s columns."""
     tokens = (tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)
@@ -99,7 +100,7 @@ def _router_logits(
     is_token, is_expert = tokens < token_count, experts < EXPERTS
     split = tl.program_id(2)
     inputs, tensors = x + (tokens * SPLITS + split) * LAYOUT.columns, (values + split * LAYOUT.columns,)
-    sums = product_tile(inputs, is_token, tensors, 0, experts, is_expert, LAYOUT, TILE_COLUMNS)
+    sums = product_tile(inputs, is_token, tensors, 0, experts, is_expert, LAYOUT, TILE_COLUMNS, TILE_SPLITS)
     places = logits + (tokens[:, None] * SPLITS + split) * EXPERTS + experts[None, :]
     tl.store(places, sums, is_token[:, None] & is_expert[None, :])
 
