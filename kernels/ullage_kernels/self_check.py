@@ -1,6 +1,7 @@
 """Run each kernel of a set against the reference, to catch a wrong compiler, driver or device before serving.
 
-Heads, states, blocks, vocabulary, routers and columns are the model's. Tokens, experts and rows are few.
+Heads, states, blocks, vocabulary, routers, columns and formats are the model's.
+Tokens, experts and rows are few.
 """
 
 import math
@@ -12,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ullage_kernels.formats import QuantizedFormat
 from ullage_kernels.interface import Bounds, Kernels
 from ullage_kernels.operands import (
     Attention,
@@ -28,7 +30,13 @@ from ullage_kernels.self_check_trials.trial import CONTEXT, TOKENS, Trial
 
 _ROUNDINGS_ALLOWED = 12
 _LEAST_TOLERANCE = 5e-4
-_INT8_TOLERANCE = 0.2  # a set may round the activations to 8 bits too
+# A quantised product may round its inputs to 8 bits, in groups of up to 256. The largest of 256 normal
+# numbers is about 3 deviations, a step is 1/127 of that, and the errors are uniform over a step. So a sum's
+# error has this deviation, as a share of the sum's own.
+_EIGHT_BIT_ROUNDING = 3 / 127 / math.sqrt(12)
+_DEVIATIONS_ALLOWED = 10  # twice the worst of a million
+_GATED = 2.5  # a gate multiplies each sum's error by the other sum, which gives the errors a long tail
+_CHAINED = 3.5  # a second product rounds again, and more coarsely, since its inputs have a long tail too
 _SHORT_CONTEXT = 128  # too short for a set to split among programs
 
 Operand = Matrix | ScratchOperand
@@ -106,21 +114,22 @@ def _cases(operands: list[Operand], bounds: Bounds, dtype: torch.dtype) -> Itera
         head_count = 1 if each.rule == "delta" else each.head_count // each.key_head_count
         yield _Case(rows.norm, (head_count * each.value_size, 3 * TOKENS), rounding)
     for matrix in matrices:
-        yield _Case(products.linear, (matrix,), _product_tolerance(dtype, matrix))
+        yield _Case(products.linear, (matrix,), _product_tolerance(bounds, dtype, [matrix]))
     for matrix in readers:
-        yield _Case(products.activated_linear, (matrix,), _product_tolerance(dtype, matrix))
+        yield _Case(products.activated_linear, (matrix,), _product_tolerance(bounds, dtype, [matrix], _GATED))
     for router in _distinct(operands, Router, _router_key):
         yield _Case(experts.route, (router,), _LEAST_TOLERANCE)
     for stacks in _distinct(operands, Experts, _experts_key):
-        yield _Case(experts.mix_experts, (stacks,), _product_tolerance(dtype, stacks.down))
+        tolerance = _product_tolerance(bounds, dtype, [stacks.gate_up, stacks.down], _CHAINED)
+        yield _Case(experts.mix_experts, (stacks,), tolerance)
     for heads in _distinct(operands, Attention, _attention_key):
         yield _Case(attention.rotate_and_cache, (heads,), cache_rounding)
         yield _Case(attention.attend, (heads,), cache_rounding)
         if heads.sinks is not None:  # which must count once, whether or not a context is split
             yield _Case(attention.attend, (heads,), cache_rounding, _SHORT_CONTEXT)
     for latent in _distinct(operands, LatentAttention, _latent_key):
-        tolerance = max(cache_rounding, _product_tolerance(dtype, latent.key_up))
-        yield _Case(attention.attend_latent, (latent,), tolerance)
+        tolerance = _product_tolerance(bounds, dtype, [latent.key_up, latent.value_up], _CHAINED)
+        yield _Case(attention.attend_latent, (latent,), max(cache_rounding, tolerance))
     for each in recurrences:
         yield _Case(recurrence.recur, (each,), rounding)
     if bounds.sampler_rows:
@@ -167,8 +176,16 @@ def _on_meta(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _product_tolerance(dtype: torch.dtype, matrix: Matrix) -> float:
-    return _tolerance(dtype, matrix.format) if isinstance(matrix.format, torch.dtype) else _INT8_TOLERANCE
+def _product_tolerance(
+    bounds: Bounds, dtype: torch.dtype, matrices: list[Matrix], growth: float = 1
+) -> float:
+    formats = [matrix.format for matrix in matrices]
+    floats = _tolerance(dtype, *(format for format in formats if isinstance(format, torch.dtype)))
+    if bounds.weight_dtype == torch.float32 or not any(isinstance(each, QuantizedFormat) for each in formats):
+        return floats
+    return math.hypot(
+        floats, growth * _DEVIATIONS_ALLOWED * _EIGHT_BIT_ROUNDING
+    )  # the errors are independent
 
 
 def _tolerance(*dtypes: torch.dtype) -> float:

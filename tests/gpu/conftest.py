@@ -1,4 +1,4 @@
-"""With ULLAGE_GPU_DRY_RUN=1 the engine's GPU tests run on the CPU at a tiny size, to test the tests."""
+"""With ULLAGE_GPU_DRY_RUN=1 the tests that take `device` run on the CPU at a tiny size, to test the tests."""
 
 import os
 

@@ -91,6 +91,16 @@ def test_a_lone_request_gets_the_same_answer_from_graphs_and_from_eager_steps(st
     assert answers[0] == answers[1]
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
+def test_quantised_weights_serve_steps_of_every_tiling_within_the_seal(start, config, quantization):
+    with start(quantization=quantization) as engine:
+        for lengths in ([1], [16], [17], [64], [65], [2] * 40, [2] * 70):
+            prompts = random_prompts(lengths, config["vocab_size"], seed=sum(lengths))
+            updates = engine.answer([request(prompt, 3, prompt_logprobs=0) for prompt in prompts])
+            assert [len(update.samples[0].token_ids) for update in updates] == [3] * len(lengths)
+        assert_unharmed(engine)
+
+
 class TestOneEngine:
     """These share an engine, which ends with the class so that the card holds one at a time."""
 

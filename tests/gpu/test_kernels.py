@@ -7,9 +7,9 @@ from tests.support import triton_cases as cases
 from tests.support import triton_expert_cases as expert_cases
 from tests.support import triton_latent_cases as latent_cases
 from tests.support import triton_recurrence_cases as recurrence_cases
+from tests.support.triton_graphs import check_replay
 from tests.support.triton_sampler_cases import compare_sampler, edge_rows, narrow_rows, random_rows
 from ullage_kernels.gpu.kernels import GpuKernels
-from ullage_kernels.gpu.launch import compiled_variant_count
 from ullage_kernels.quantizing import INT8
 from ullage_kernels.self_check import check_kernels
 
@@ -187,22 +187,6 @@ def test_the_self_check_passes_for_every_kind_of_operand_at_real_shapes(dtype, f
         GpuKernels, bounds, "cuda", [cases.meta_operands(bounds)[0], *variations.values()]
     )
     assert [result for result in results if not result.passed] == []
-
-
-def check_replay(issue, change_inputs, eager, replayed):
-    """`issue(out)` is captured, and must follow the changed inputs without compiling or allocating."""
-    issue(eager)
-    before, variant_count = eager.clone(), compiled_variant_count()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        issue(replayed)
-
-    change_inputs()
-    allocation_count = torch.cuda.memory_stats()["allocation.all.allocated"]
-    issue(eager)
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocation_count
-    graph.replay()
-    assert replayed.equal(eager) and not replayed.equal(before)
-    assert compiled_variant_count() == variant_count > 0
 
 
 def test_a_graph_of_attention_replays_on_other_positions_without_compiling_or_allocating():

@@ -20,12 +20,12 @@ from tests.support.triton_cases import (
     meta_latent_attention,
     meta_recurrence,
 )
+from tests.support.triton_format_cases import FORMATS
 from tests.support.triton_launches import SHARED_MEMORY_BYTES, recorded_launches, register_use
 from ullage_kernels.gpu import launch
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Batch, Norm, PagedCache
-from ullage_kernels.quantizing import INT8
 from ullage_kernels.sampling_tables import FloatParam, IntParam, Outcome, Row, SampleResults, SamplerTables
 
 
@@ -36,7 +36,7 @@ class Shape:
     units: int = 14336
     vocab_size: int = 128256
     dtype: torch.dtype = torch.bfloat16
-    int8: bool = False
+    formats: tuple = ()  # of most matrices, then any other of the embedding and the down projections
     max_tokens: int = 2048
     max_sequences: int = 256
     block_size: int = 16
@@ -54,7 +54,7 @@ class Shape:
 LLAMA_8B = Shape()
 WIDE_HEADS = Shape(heads=(8, 4, 256), block_size=32)
 ODD_HEADS = Shape(heads=(32, 32, 80), hidden_size=2560, dtype=torch.float16, vocab_size=50257, extras=True)
-QUANTIZED = Shape(heads=(28, 4, 128), hidden_size=3584, int8=True, max_sequences=8, vocab_size=50257)
+QUANTIZED = Shape(heads=(28, 4, 128), hidden_size=3584, formats=("q8_0",), max_sequences=8, vocab_size=50257)
 MIXTRAL = Shape(expert_count=8, top_k=2, max_tokens=8192)
 QWEN3_MOE = Shape(heads=(32, 4, 128), hidden_size=2048, units=768, expert_count=128, top_k=8, max_tokens=8192)
 GROUPED_256 = Shape(hidden_size=7168, units=2048, expert_count=256, top_k=8, grouped=True, max_tokens=8192)
@@ -80,17 +80,21 @@ SHAPES = {
     "capped_heads_of_256": replace(WIDE_HEADS, extras=True),
     "heads_of_80": ODD_HEADS,
     "int8": QUANTIZED,
+    "mixed_k_quants": replace(QWEN3_MOE, formats=("q4_k", "q6_k"), max_sequences=8),
+    "384_experts_int4": replace(GROUPED_256, expert_count=384, formats=("awq",)),
+    "quantized_float32": replace(MIXTRAL, dtype=torch.float32, formats=("q5_k", "activation_order")),
     "mixtral": MIXTRAL,
     "qwen3_moe": QWEN3_MOE,
-    "qwen3_moe_int8": replace(QWEN3_MOE, int8=True, max_sequences=8),
+    "qwen3_moe_int8": replace(QWEN3_MOE, formats=("q8_0",), max_sequences=8),
     "256_experts": GROUPED_256,
     "float32": replace(MIXTRAL, dtype=torch.float32),
     "gpt_oss": GPT_OSS,
-    "gpt_oss_int8": replace(GPT_OSS, int8=True),
+    "gpt_oss_mxfp4": replace(GPT_OSS, formats=("mxfp4",)),
     "heads_of_512": HEADS_OF_512,
     "heads_of_512_float32": replace(HEADS_OF_512, dtype=torch.float32),
     "latent": DEEPSEEK,
-    "latent_int8_of_8_ranks": replace(DEEPSEEK, latent=(16, 512, 64, 128, 128), int8=True),
+    "latent_int8_of_8_ranks": replace(DEEPSEEK, latent=(16, 512, 64, 128, 128), formats=("q8_0",)),
+    "latent_fp8": replace(DEEPSEEK, formats=("fp8_blocks",)),
     "latent_float32": replace(DEEPSEEK, dtype=torch.float32),
     "delta": DELTA,
     "widest_delta": replace(DELTA, recurrence=("delta", 16, 16, 256, 256), dtype=torch.float16),
@@ -118,7 +122,8 @@ class Model:
         )
         kernels = self.kernels = GpuKernels(bounds, meta)
         head_count, kv_head_count, head_size = shape.heads
-        format, slots = INT8 if shape.int8 else shape.dtype, bounds.max_sequences + 1
+        formats, slots = [FORMATS[name] for name in shape.formats] or [shape.dtype], bounds.max_sequences + 1
+        format, other = formats[0], formats[-1]
         if shape.latent:
             self.mixer = meta_latent_attention(kernels, format, *shape.latent)
             head_count, latent_size, rotary_size, key_size, value_size = shape.latent
@@ -137,10 +142,10 @@ class Model:
             mixed_width = head_count * head_size
         kernels.reserve_scratch(self.mixer)
         self.mixed = meta("", (bounds.max_tokens, mixed_width), shape.dtype)
-        self.embedding = kernels.matrix(meta, "", (bounds.vocab_size, hidden), format)
+        self.embedding = kernels.matrix(meta, "", (bounds.vocab_size, hidden), other)
         self.qkv = kernels.matrix(meta, "", (qkv_width, hidden), format, bias=extras)
         self.up = kernels.matrix(meta, "", (2 * shape.units, hidden), format, gated=True, bias=extras)
-        self.down = kernels.matrix(meta, "", (hidden, shape.units), format)
+        self.down = kernels.matrix(meta, "", (hidden, shape.units), other)
         if shape.expert_count:
             routing = {"top_k": shape.top_k, **(grouped_sigmoid(shape.expert_count) if shape.grouped else {})}
             routing["activation"] = shape.expert_activation
@@ -149,6 +154,10 @@ class Model:
             self.router, self.experts = meta_experts(
                 kernels, format, hidden, shape.expert_count, shape.units, **routing
             )
+            down = kernels.matrix(
+                meta, "", (shape.expert_count, hidden, shape.units), other, bias=shape.tables
+            )
+            self.experts = replace(self.experts, down=down)
             kernels.reserve_scratch(self.router)
             kernels.reserve_scratch(self.experts)
             self.routing = [
@@ -257,7 +266,10 @@ class Model:
 def corner_variants(shape):
     model, tokens, sequences = Model(shape), shape.max_tokens, shape.max_sequences
     corners = ([1], [1] * sequences, [tokens], [1] * (sequences - 1) + [tokens - sequences + 1])
-    return {each.variant(): each for each in chain.from_iterable(map(model.step, corners))}
+    steps = list(map(model.step, corners))
+    if shape.formats:  # as the warm-up's steps of many sizes do, which score every token
+        steps += [model.step([count], sampled=count) for count in (18, 77)]
+    return {each.variant(): each for each in chain.from_iterable(steps)}
 
 
 @pytest.mark.parametrize(
@@ -267,7 +279,7 @@ def corner_variants(shape):
         "heads_of_80",
         "int8",
         "mixtral",
-        "qwen3_moe_int8",
+        "mixed_k_quants",
         "256_experts",
         "heads_of_512",
         "latent",
@@ -284,7 +296,7 @@ def test_no_batch_pool_or_offset_needs_a_variant_that_the_corners_missed(name):
             random.integers(1, longest + 1, chunk_count).tolist(),
             block_count=int(random.choice([1, 7, 4096, 200_001])),
             offset=int(random.integers(8)),
-            sampled=int(random.choice([1, 5, 16, bounds.sampler_rows])),
+            sampled=int(random.choice([1, 5, 16, 40, bounds.sampler_rows])),
         )
         assert {each.variant() for each in launches} <= warmed
         assert all(size <= 65535 for each in launches for size in each.grid[1:])
@@ -308,7 +320,16 @@ def test_a_step_allocates_nothing():
                 fresh.append(operation)
             return operation(*arguments, **(keywords or {}))
 
-    names = ("heads_of_80", "int8", "256_experts", "qwen3_moe_int8", "gpt_oss", "latent", "delta", "mamba2")
+    names = (
+        "heads_of_80",
+        "int8",
+        "256_experts",
+        "mixed_k_quants",
+        "gpt_oss_mxfp4",
+        "latent",
+        "delta",
+        "mamba2",
+    )
     models = [Model(SHAPES[name]) for name in names]
     with Watch():
         for model in models:
@@ -377,7 +398,6 @@ def test_kernels_name_their_constants_so_that_tritons_cache_is_keyed_on_them():
 EXPERTS = "router|select|assignments|grouped|weighted"
 COMPILED = [
     *(("llama", "", target) for target in SHARED_MEMORY_BYTES),
-    *(("int8", "embed|quantized", target) for target in SHARED_MEMORY_BYTES),
     *(("qwen3_moe", EXPERTS, target) for target in SHARED_MEMORY_BYTES),
     *(("qwen3_moe_int8", "grouped", target) for target in SHARED_MEMORY_BYTES),
     ("mixtral", "router|select|grouped", 89),
@@ -394,7 +414,11 @@ COMPILED_SLOWLY = [
     *(("delta", RECURRENCE, target) for target in SHARED_MEMORY_BYTES),
     *(("wide_mamba2", "prepare|recur", target) for target in SHARED_MEMORY_BYTES),
     ("gpt_oss", "attend|rotate|select|grouped", 89),
-    ("gpt_oss_int8", "grouped", 90),
+    ("gpt_oss_mxfp4", "grouped", 90),
+    ("384_experts_int4", "grouped", 80),
+    ("mixed_k_quants", "grouped", 89),
+    ("quantized_float32", "quantized|grouped", 89),
+    ("latent_fp8", "by_head", 80),
     ("heads_of_512_float32", "attend", 89),
     ("latent_int8_of_8_ranks", "attend|by_head", 90),
     ("latent_float32", "attend|by_head", 89),
@@ -437,7 +461,7 @@ def test_launched_variants_compile_within_the_targets_limits(name, kernel_names,
         ) and shape.dtype != torch.float32:
             assert re.search(r"\b(mma\.sync|wgmma\.mma_async)", ptx), each.name
         if (
-            multiplies and shape.int8
+            multiplies and shape.formats
         ) or each.name == "recur_by_tile":  # operands are widened anew at each step
             assert not re.search(r"wgmma\.wait_group\S* [1-9]", ptx), "a product stays in flight"
         if re.search(EXPERTS, each.name):

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tests.support.triton_cases import attention_of, bounds_for, meta_operands, meta_variations
-from ullage_kernels.quantizing import INT8
 from ullage_kernels.reference.kernels import ReferenceKernels
 from ullage_kernels.self_check import check_kernels
 
@@ -51,22 +50,6 @@ class Bfloat16Kernels(ReferenceKernels):
         out.copy_((outputs[ids, torch.arange(len(x))[:, None]] * weights[..., None]).sum(dim=1))
 
 
-class Int8ActivationKernels(ReferenceKernels):
-    """Right, but with one int8 scale for each row of activations, the coarsest scheme in use."""
-
-    def linear(self, x, matrix, out):
-        super().linear(self._quantized(x), matrix, out)
-
-    def activated_linear(self, x, matrix, activation, out):
-        super().activated_linear(self._quantized(x), matrix, activation, out)
-
-    mix_experts = Bfloat16Kernels.mix_experts
-
-    def _quantized(self, x):
-        step = x.abs().amax(dim=1, keepdim=True) / 127
-        return (x / step).round() * step
-
-
 class ColumnMajorBlocks(ReferenceKernels):
     def _pages(self, cache, head_size):
         return cache.blocks.unflatten(-1, (-1, head_size, self.bounds.block_size)).transpose(-1, -2)
@@ -95,6 +78,11 @@ def planted(name, change):
 def one_nan(call, *arguments):
     call(*arguments)
     arguments[-1][-1, -1] = torch.nan
+
+
+def zeroed_neighbours(call, x, matrix, out):
+    out.as_strided((len(out) - 1, out.stride(0)), out.stride()).zero_()
+    call(x, matrix, out)
 
 
 def changed(**changes):
@@ -213,16 +201,6 @@ def test_each_distinct_shape_is_checked_once_however_many_layers_have_it():
     assert head_sizes == [16] * 4 + [32] * 4
 
 
-def test_the_tolerance_of_int8_does_not_excuse_a_float_matrix():
-    def a_little_off(call, x, matrix, out):
-        call(x, matrix, out)
-        out += 0.12
-
-    quantized = meta_operands(TINY, format=INT8)[:1]
-    assert failures(planted("linear", a_little_off), operands=quantized) == []
-    assert failures(planted("linear", a_little_off), operands=[OPERANDS[0], *quantized]) == ["linear"]
-
-
 def test_a_near_tie_of_experts_may_be_broken_either_way():
     def nudged(call, x, router, *rest):
         bias = router.selection_bias + 2e-5 * torch.arange(router.matrix.rows).cos()
@@ -243,10 +221,9 @@ def test_a_private_cache_layout_passes():
     assert failures(ColumnMajorBlocks) == []
 
 
-@pytest.mark.parametrize(("kernel_type", "int8"), [(Bfloat16Kernels, False), (Int8ActivationKernels, True)])
-def test_honest_rounding_uses_at_most_half_the_tolerance(kernel_type, int8):
-    operands = meta_operands(TINY, heads=(16, 2, 128), units=8192, format=INT8 if int8 else None)
-    results = check_kernels(kernel_type, TINY, "cpu", operands)
+def test_honest_rounding_uses_at_most_half_the_tolerance():
+    operands = meta_operands(TINY, heads=(16, 2, 128), units=8192)
+    results = check_kernels(Bfloat16Kernels, TINY, "cpu", operands)
     assert [result for result in results if result.error > result.tolerance / 2] == []
     assert max(result.error for result in results) > 0.001
 
@@ -263,6 +240,8 @@ FAULTS = [
     ("norm", lambda call, x, norm, out: call(x, replace(norm, bias=None), out)),
     ("add_norm", lambda call, residual, *rest: call(residual.clone(), *rest)),
     ("linear", lambda call, x, matrix, out: call(x[:64], matrix, out[:64])),
+    ("linear", lambda call, x, matrix, out: call(x, matrix, out.as_strided(out.shape, (matrix.rows, 1)))),
+    ("linear", zeroed_neighbours),
     ("activated_linear", lambda call, x, matrix, activation, out: call(x, matrix, "relu", out)),
     ("activated_linear", replaced_activation("relu2", "relu")),
     ("route", changed(selection_bias=None)),

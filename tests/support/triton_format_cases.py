@@ -6,10 +6,12 @@ import torch
 
 from tests.support.triton_cases import GUARD, TOLERANCES, Side, bounds_for, compare, untouched
 from tests.support.triton_expert_cases import mixed
+from tests.support.triton_graphs import check_replay
 from ullage_kernels.formats import Factor, QuantizedFormat
 from ullage_kernels.gpu.kernels import GpuKernels
 from ullage_kernels.operands import Experts
-from ullage_kernels.quantized_rows import QuantizedRows, random_rows
+from ullage_kernels.quantized_rows import QuantizedRows
+from ullage_kernels.self_check_trials.quantized import varied_rows
 
 _BYTES, _HALVES = Factor(torch.uint8, 32), Factor(torch.float16, 256)
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -40,26 +42,16 @@ FORMATS = {
 }
 
 
-def varied_rows(format, shape, deviation, seed):
-    """Beyond `random_rows`: each block of rows and each seed has its own factors, signs and table."""
-    generator = torch.Generator().manual_seed(seed)
-    rows = random_rows(format, shape, deviation, generator)
-    (finest, *_), (scales, *others) = format.scales, rows.factors
-    if finest.dtype != torch.uint8:
-        choices = torch.tensor([1, 0.5] if finest.dtype == _E8M0 else [1, 0.5, -1, -0.5])
-        drawn = choices[torch.randint(len(choices), scales.shape, generator=generator)]
-        scales = (scales.float() * drawn[torch.arange(shape[0]) // finest.rows]).to(finest.dtype)
-    groups = None if rows.groups is None else rows.groups[torch.randperm(shape[1], generator=generator)]
-    return replace(rows, factors=(scales, *others), groups=groups)
-
-
 def matrix_of(side, draw, shape, format, deviation=None, **form):
     deviation = deviation or shape[-1] ** -0.5
     matrix = side.kernels.matrix(side.reserve, "", shape, format, **form)
-    for seed, part in enumerate([matrix] if len(shape) == 2 else map(matrix.of_expert, range(shape[0]))):
+    generator = torch.Generator().manual_seed(0)
+    for part in [matrix] if len(shape) == 2 else map(matrix.of_expert, range(shape[0])):
         quantized = isinstance(format, QuantizedFormat)
         rows = (
-            varied_rows(format, shape[-2:], deviation, seed) if quantized else draw(*shape[-2:]) * deviation
+            varied_rows(format, shape[-2:], deviation, generator)
+            if quantized
+            else draw(*shape[-2:]) * deviation
         )
         side.kernels.store(part, 0, rows)
     if matrix.bias is not None:
@@ -174,7 +166,7 @@ def check_range_of_float16(device):
 def check_nan_factors(device, dtype):
     """A NaN in any float factor reaches its own row, and no other."""
     for name in ("awq", "activation_order", "fp8", "mxfp4", "nvfp4", "q4_k"):
-        rows = varied_rows(FORMATS[name], (3, 40), 0.1, 0)
+        rows = varied_rows(FORMATS[name], (3, 40), 0.1, torch.Generator().manual_seed(0))
         for index, factor in enumerate(rows.factors):
             if factor.is_floating_point():
                 poisoned = (factor.float() * torch.tensor([[1], [torch.nan], [1]])).to(factor.dtype)
@@ -183,3 +175,25 @@ def check_nan_factors(device, dtype):
                 assert embedded[:, 0].isnan().tolist() == product.isnan().tolist() == [False, True, False], (
                     name
                 )
+
+
+def check_graph(device, dtype, token_count):
+    """A look-up, a quantised and a float product side by side in one activation, and experts."""
+    side = Side(GpuKernels, bounds_for(dtype), device)
+    kernels = side.kernels
+    torch.manual_seed(0)
+    table = matrix_of(side, torch.randn, (16, 64), FORMATS["q6_k"])
+    parts = [matrix_of(side, torch.randn, (32, 64), each, bias=True) for each in (FORMATS["nvfp4"], dtype)]
+    experts = experts_of(side, torch.randn, [FORMATS["mxfp4"], FORMATS["fp8"]], hidden_size=64, units=32)
+    ids = side.copy(torch.zeros(token_count, dtype=torch.int32))
+    chosen = side.copy(torch.tensor([[2, 0]] * token_count, dtype=torch.int32))
+    weights = side.copy(torch.ones(token_count, 2))
+    embedded, products, *outputs = (side.blank(token_count, 64) for _ in range(4))
+
+    def issue(out):
+        kernels.embed(table, ids, 0, 8.0, embedded)
+        for matrix, columns in zip(parts, products.chunk(2, dim=1), strict=True):
+            kernels.linear(embedded, matrix, columns)
+        kernels.mix_experts(products, experts, chosen, weights, out)
+
+    check_replay(issue, lambda: ids.add_(5), *outputs)

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ullage_kernels.formats import QuantizedFormat
 from ullage_kernels.gpu import launch
 from ullage_kernels.gpu.weight_tiles import layout_of, tensors_of, weight_tile
 from ullage_kernels.operands import Matrix

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ullage_kernels.formats import QuantizedFormat
 from ullage_kernels.operands import (
     Experts,
     Router,
@@ -13,6 +14,7 @@ from ullage_kernels.operands import (
 from ullage_kernels.self_check_trials.trial import TOKENS, Trial
 
 _EXPERT_UNITS = 160
+_UNITS_PAST_A_WIDE_GROUP = 288
 _NEAR_TIE = 1e-4  # relative to the scores; rounding may break such a tie either way
 
 
@@ -47,11 +49,13 @@ def route(trial: Trial, like: Router) -> Iterator[Tensor]:
 
 def mix_experts(trial: Trial, like: Experts) -> Iterator[Tensor]:
     count, top_k = min(like.count, like.top_k + 2), like.top_k
-    hidden_size, units = like.down.rows, min(like.down.columns, _EXPERT_UNITS)
-    gated, format = like.gate_up.gated, like.down.format
+    factors = like.down.format.factors if isinstance(like.down.format, QuantizedFormat) else ()
+    wide = any(factor.columns >= _EXPERT_UNITS for factor in factors)
+    units = min(like.down.columns, _UNITS_PAST_A_WIDE_GROUP if wide else _EXPERT_UNITS)
+    hidden_size, gated = like.down.rows, like.gate_up.gated
     shape = (count, (1 + gated) * units, hidden_size)
-    gate_up = trial.matrix(shape, format, bias=like.gate_up.bias is not None, gated=gated)
-    down = trial.matrix((count, hidden_size, units), format, bias=like.down.bias is not None)
+    gate_up = trial.matrix(shape, like.gate_up.format, bias=like.gate_up.bias is not None, gated=gated)
+    down = trial.matrix((count, hidden_size, units), like.down.format, bias=like.down.bias is not None)
     experts = replace(like, count=count, gate_up=gate_up, down=down)
     trial.kernels.reserve_scratch(experts)
     scattered = torch.rand(TOKENS, count, generator=trial.generator).argsort()[:, :top_k].int()

@@ -24,10 +24,11 @@ def embed(trial: Trial, like: Matrix) -> Iterator[Tensor]:
 
 def linear(trial: Trial, like: Matrix) -> Iterator[Tensor]:
     matrix = trial.matrix((_ROWS, like.columns), like.format, bias=like.bias is not None)
-    for token_count in (1, TOKENS):
-        out = trial.blank(token_count, _ROWS)
+    for token_count, margin in ((1, 0), (3, 16), (TOKENS // 2, 16), (TOKENS, 16), (TOKENS, 0)):
+        whole = trial.blank(token_count, margin + _ROWS + margin)
+        out = whole[:, margin : margin + _ROWS]
         trial.kernels.linear(trial.activations(token_count, like.columns), matrix, out)
-        yield out
+        yield from (out, whole.cpu().isnan())
 
 
 def activated_linear(trial: Trial, like: Matrix) -> Iterator[Tensor]:

@@ -15,7 +15,7 @@ from ullage_kernels.operands import (
     Matrix,
     Norm,
 )
-from ullage_kernels.quantized_rows import random_rows
+from ullage_kernels.self_check_trials.quantized import varied_rows
 
 TOKENS = 80  # with 1, enough to reach the tiles for both small and large batches
 CONTEXT = 300
@@ -69,7 +69,7 @@ class Trial:
             if isinstance(format, torch.dtype):
                 self.kernels.store(part, 0, self.weights(matrix.rows, matrix.columns))
             else:
-                rows = random_rows(
+                rows = varied_rows(
                     format, (matrix.rows, matrix.columns), matrix.columns**-0.5, self.generator
                 )
                 self.kernels.store(part, 0, rows)

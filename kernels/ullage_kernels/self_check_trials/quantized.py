@@ -1,0 +1,25 @@
+"""Quantised weights in which reading any wrong factor shows."""
+
+from dataclasses import replace
+
+import torch
+
+from ullage_kernels.formats import QuantizedFormat
+from ullage_kernels.quantized_rows import QuantizedRows, random_rows
+
+
+def varied_rows(
+    format: QuantizedFormat, shape: tuple[int, int], deviation: float, generator: torch.Generator
+) -> QuantizedRows:
+    """Beyond `random_rows`, blocks of rows differ, as do the tables of groups, and scales have either sign.
+
+    These are a whole matrix, from its first row.
+    """
+    rows = random_rows(format, shape, deviation, generator)
+    finest, (scales, *others) = format.scales[0], rows.factors
+    if finest.dtype != torch.uint8:  # such scales have minimums to match
+        choices = torch.tensor([1, 0.5] if finest.dtype == torch.float8_e8m0fnu else [1, 0.5, -1, -0.5])
+        drawn = choices[torch.randint(len(choices), scales.shape, generator=generator)]
+        scales = (scales.float() * drawn[torch.arange(shape[0]) // finest.rows]).to(finest.dtype)
+    groups = None if rows.groups is None else rows.groups[torch.randperm(shape[1], generator=generator)]
+    return replace(rows, factors=(scales, *others), groups=groups)
