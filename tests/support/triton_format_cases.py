@@ -14,6 +14,7 @@ from ullage_kernels.quantized_rows import QuantizedRows
 from ullage_kernels.self_check_trials.quantized import varied_rows
 
 _BYTES, _HALVES = Factor(torch.uint8, 32), Factor(torch.float16, 256)
+_HALVES_BY_32 = Factor(torch.float16, 32)
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 
@@ -24,8 +25,10 @@ def _with_zeros(codes, dtype, columns, **options):
 
 
 FORMATS = {
-    "q8_0": QuantizedFormat(codes="uint8", scales=(Factor(torch.float16, 32),), zero=128),
-    "q4_0": QuantizedFormat(codes="uint4", scales=(Factor(torch.float16, 32),), zero=8),
+    "q8_0": QuantizedFormat(codes="uint8", scales=(_HALVES_BY_32,), zero=128),
+    "q4_0": QuantizedFormat(codes="uint4", scales=(_HALVES_BY_32,), zero=8),
+    "q4_1": QuantizedFormat(codes="uint4", scales=(_HALVES_BY_32,), minimums=(_HALVES_BY_32,)),
+    "q5_0": QuantizedFormat(codes="uint5", scales=(_HALVES_BY_32,), zero=16),
     "awq": _with_zeros("uint4", torch.float16, 128),
     "groups_of_96": _with_zeros("uint4", torch.float32, 96),
     "groups_of_512": _with_zeros("uint8", torch.float32, 512),
