@@ -13,7 +13,7 @@ from ullage.config.settings import Speculation
 from ullage.memory.seal import Seal
 from ullage.messages.errors import LoadError
 from ullage_kernels.cpu.kernels import CpuKernels
-from ullage_kernels.formats import GROUP_SIZE, quantize
+from ullage_kernels.quantizing import INT8, quantize
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 IDS = random_ids(70, TINY_VOCAB_SIZE)
@@ -45,14 +45,11 @@ def test_int8_rounds_every_matrix_but_the_routers(copied_case, name, kernels_typ
     rounded = type(model).from_pretrained(folder)
     for key, weight in rounded.named_parameters():
         if weight.ndim > 1 and not key.endswith(("router.weight", "gate.weight")):
-            codes, scales = quantize(weight.data.flatten(0, -2))
-            steps = scales.float().repeat_interleave(GROUP_SIZE, dim=1)[:, : weight.shape[-1]]
-            weight.data = (codes * steps).view_as(weight)
+            weight.data = quantize(weight.data.flatten(0, -2), INT8).dequantized().reshape_as(weight)
 
     logits = run_decoder(load_decoder(folder, kernels_type=kernels_type, quantization="int8"), IDS)
 
-    # The CPU kernels also round each input to 16 bits.
-    torch.testing.assert_close(logits, oracle_logits(rounded, IDS), rtol=0, atol=5e-3)
+    torch.testing.assert_close(logits, oracle_logits(rounded, IDS), rtol=0, atol=2e-3)
     assert (logits - oracle_logits(model, IDS)).abs().max() > 1e-2
 
 

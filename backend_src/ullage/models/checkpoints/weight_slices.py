@@ -75,13 +75,15 @@ def weight_slice(kernels: Kernels, matrix: Matrix, part: LinearSlice, first_row:
 
 
 def transposed_slice(kernels: Kernels, matrix: Matrix, part: LinearSlice) -> WeightSlice:
-    """Fill `matrix` with the transpose of a part that is no larger than a slab."""
-    writer = MatrixWriter(kernels, matrix)
+    """Fill `matrix` with the transpose of a small part, all of which is gathered first."""
+    writer, gathered = MatrixWriter(kernels, matrix), list[Tensor]()
     dtype = matrix.format if isinstance(matrix.format, torch.dtype) else torch.float32
 
-    def write(_: int, slab: Tensor) -> None:
-        assert len(slab) == matrix.columns
-        writer.write(part.weight_name, 0, slab.T)
+    def write(offset: int, slab: Tensor) -> None:
+        gathered.append(slab)
+        if offset + len(slab) == len(part.rows):
+            writer.write(part.weight_name, 0, torch.cat(gathered).T)
+            gathered.clear()
 
     return replace(writer.slice_of(part), write=write, held_format=dtype)
 
