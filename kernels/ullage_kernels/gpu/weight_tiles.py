@@ -102,9 +102,10 @@ def weight_tile(
 
     `rows` is an int64 column, and `member` is int64 or 0. Floats keep their dtype, and codes become float32.
     """
+    CODES: tl.constexpr = LAYOUT.codes
     starts = tensors[0] + member * LAYOUT.stack_stride + rows * LAYOUT.row_stride
     columns = step * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-    if LAYOUT.codes == "native":
+    if CODES == "native":
         weights = tl.load(starts + columns, is_row & (columns < LAYOUT.columns), 0.0)
     else:
         runs = step * (TILE_COLUMNS // LAYOUT.run) + tl.arange(0, TILE_COLUMNS // LAYOUT.run)[None, :]
@@ -115,8 +116,8 @@ def weight_tile(
 
         codes = _codes(starts, is_row, step, LAYOUT, TILE_COLUMNS)
         scales = _product(tensors, place, LAYOUT, 0, LAYOUT.scale_count)
-        if LAYOUT.codes == "e2m1" or LAYOUT.codes == "e4m3":
-            weights = _small_floats(codes, LAYOUT.codes)
+        if CODES == "e2m1" or CODES == "e4m3":
+            weights = _small_floats(codes, CODES)
         else:
             weights, scales = codes.to(tl.float32, bitcast=True) * 2.0**127, scales * (1 / _UNIT)
             if LAYOUT.zero_count:
@@ -193,8 +194,9 @@ def _factor(tensors: tl.tuple, place: tl.tuple, LAYOUT: tl.constexpr, INDEX: tl.
     groups = runs if LAYOUT.indexed else runs // (FACTOR.columns // LAYOUT.run)
     starts = tensors[1 + INDEX] + member * FACTOR.stack_stride + rows // FACTOR.rows * FACTOR.row_stride
     values = tl.load(starts + groups, inside, 0)
-    if FACTOR.encoding != "native":
-        values = _small_floats(values.to(tl.int32), FACTOR.encoding)
+    ENCODING: tl.constexpr = FACTOR.encoding  # Triton 3.6 passes a string on only under such a name
+    if ENCODING != "native":
+        values = _small_floats(values.to(tl.int32), ENCODING)
     return values.to(tl.float32)
 
 
