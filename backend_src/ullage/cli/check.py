@@ -196,8 +196,7 @@ def _shape(builder: RunnerBuilder) -> str:
         cached = f"{heads.kv_head_count} KV heads of {heads.head_size}"
     else:
         cached = f"a latent of {heads.latent_size}"
-    stored = builder.checkpoint.quantization
-    method = stored.method if stored else builder.settings.quantization
+    method = builder.formats.method
     types = f"{bounds.weight_dtype}{f' as {method}' if method else ''}, KV {bounds.kv_dtype}"
     return (
         f"width {builder.checkpoint.decoder.hidden_size}, {heads.head_count} heads and "

@@ -38,6 +38,7 @@ class Sizing:
     buffers: list[PlanLine]
     block_bytes: int
     layout: StateLayout
+    is_quantized: bool = False
 
     @property
     def _sharing_ranks(self) -> int:
@@ -209,7 +210,7 @@ class Sizing:
                 f"{override * limits.block_size} tokens. Raise it to {needed}, or lower max_model_len."
             )
         pool_bytes = self.pool_bytes(needed)
-        quantize = "" if self.settings.quantization else ', quantization "int8"'
+        quantize = "" if self.is_quantized else ', quantization "int8" or "int4"'
         lower = (
             f"Lower max_model_len to {self._longest_context(affordable)}"
             if affordable > 0

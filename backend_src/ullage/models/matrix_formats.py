@@ -23,6 +23,10 @@ class MatrixFormats:
     setting: str | None = None
     stored: StoredQuantization | None = None
 
+    @property
+    def method(self) -> str | None:
+        return self.stored.method if self.stored else self.setting
+
     def scheme_of(
         self, names: Sequence[str], roots: Sequence[str], role: MatrixRole = "layer"
     ) -> Scheme | None:

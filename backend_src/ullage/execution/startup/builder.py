@@ -94,7 +94,8 @@ class RunnerBuilder:
     @property
     def sizing(self) -> Sizing:
         pool, lines = self.pool_shape, self.ledger.lines()
-        return Sizing(self.settings, self.device, self.limits, lines, pool.block_bytes, pool.grouping.layout)
+        layout, is_quantized = pool.grouping.layout, self.formats.method is not None
+        return Sizing(self.settings, self.device, self.limits, lines, pool.block_bytes, layout, is_quantized)
 
     def within(self, budget_bytes: int) -> "RunnerBuilder":
         """This builder, or one with fewer sequences if their recurrent states would crowd that budget."""
