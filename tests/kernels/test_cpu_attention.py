@@ -81,6 +81,7 @@ LAYERS = {
     ),
     "many-queries": ({"kv_dtype": torch.float32}, heads(53, 1, 16, 1.0, rotary=rotary(16), window=21)),
     "wide": ({"block_size": 64}, heads(1, 1, 256, 0.05, rotary=rotary(256))),
+    "ungrouped": ({}, heads(7, 7, 80, 0.1)),
     "encoder": ({"kv_dtype": torch.float32}, heads(2, 2, 32, 0.2, causal=False)),
     "capped": ({}, heads(4, 2, 32, 0.5, soft_cap=3.0, window=300)),
     "sinks": ({}, heads(6, 2, 16, 0.25, sinks=torch.linspace(-3, 9, 6), window=128)),

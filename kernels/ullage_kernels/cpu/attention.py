@@ -1,8 +1,8 @@
 """Paged attention, for chunks and decodes alike.
 
 A query's summaries of its context's segments (see `segments`) are merged in order of position. A task is
-usually a band of queries, which merges as it goes. A few tokens make too few bands to keep the threads busy,
-so each segment is then a task, and the same merges follow at the end.
+usually a band of queries, or those of a few neighbouring KV heads, and merges as it goes. A few tokens make
+too few bands to keep the threads busy, so each segment is then a task, and the same merges follow at the end.
 """
 
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ullage_kernels.cpu.functions import LOG2_E
 from ullage_kernels.cpu.kv_cache import SPAN, PagedBatch
 from ullage_kernels.cpu.language.compiling import inlined, routine
-from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs, stack_floats
-from ullage_kernels.cpu.language.threads import in_parallel
+from ullage_kernels.cpu.language.pointers import Floats, Ints, Longs, prefetch, stack_floats
+from ullage_kernels.cpu.language.threads import in_parallel, pool_size
 from ullage_kernels.cpu.language.transfers import load, store
 from ullage_kernels.cpu.segments import (
     HEADER,
@@ -62,26 +62,28 @@ def attend(job: AttentionJob) -> None:
             entry = job.bands + 3 * entry_count
             entry[0], entry[1], entry[2] = token, min(band_tokens, end - token), pages.positions[end - 1] + 1
             entry_count, context = entry_count + 1, max(context, entry[2])
-    band_count = entry_count * pages.kv_head_count
     split_count = -(-context // SEGMENT) if pages.token_count <= SPLIT_TOKENS else 1
-    in_parallel(_attend_band, (job, band_count, split_count > 1), band_count * split_count, job.pool)
+    # A short band is mostly a wait for memory, unless its thread prefetches it during the head before.
+    short = context <= SEGMENT or entry_count == pages.token_count
+    part_count = min(2 * pool_size(job.pool), pages.kv_head_count) if short else pages.kv_head_count
+    work = job, entry_count, part_count, split_count > 1
+    in_parallel(_attend_heads, work, entry_count * part_count * split_count, job.pool)
     if split_count > 1:
-        for index in range(band_count):
-            _merge_split(job, index, band_count)
+        for entry_index in range(entry_count):
+            for kv_head in range(pages.kv_head_count):
+                _merge_split(job, _band(job, entry_index, kv_head, 0))
 
 
 @inlined
-def _band(job: AttentionJob, index: int, band_count: int, thread: int) -> Band:
-    """The last tokens come first: they see the most, and threads finish together if short tasks come last."""
+def _band(job: AttentionJob, entry_index: int, kv_head: int, thread: int) -> Band:
     pages, group_size = job.pages, job.pages.head_count // job.pages.kv_head_count
-    entry_count = band_count // pages.kv_head_count
-    entry = job.bands + 3 * (entry_count - 1 - index % entry_count)
+    entry = job.bands + 3 * entry_index
     return Band(
         entry[0],
         entry[1] * group_size,
         group_size,
         pages.slots[entry[0]],
-        index // entry_count,
+        kv_head,
         pages.positions[entry[0]],
         job.window,
         job.causal,
@@ -92,30 +94,37 @@ def _band(job: AttentionJob, index: int, band_count: int, thread: int) -> Band:
 
 
 @routine
-def _attend_band(work: tuple[AttentionJob, int, bool], task: int, thread: int) -> None:
-    job, band_count, split = work
-    pages, band, size = job.pages, _band(job, task % band_count, band_count, thread), job.pages.value_size
+def _attend_heads(work: tuple[AttentionJob, int, int, bool], task: int, thread: int) -> None:
+    """The last tokens come first: they see the most, and threads finish together if short tasks come last."""
+    job, entry_count, part_count, split = work
+    segment, part = divmod(task // entry_count, part_count)
+    kv_head_count, entry_index = job.pages.kv_head_count, entry_count - 1 - task % entry_count
+    for kv_head in range(kv_head_count * part // part_count, kv_head_count * (part + 1) // part_count):
+        _attend_band(job, _band(job, entry_index, kv_head, thread), split, segment, thread)
+
+
+@routine
+def _attend_band(job: AttentionJob, band: Band, split: bool, segment: int, thread: int) -> None:
+    pages, size = job.pages, job.pages.value_size
     queries = job.workspace + thread * 2 * max(BAND_ROWS, band.group_size) * ROW
     merged = queries + band.row_count * ROW
-    for row in range(band.row_count):
-        token, head = _head(band, row)
-        index = _index(job, token, head, job.heads_per_token)
-        query, tail = job.queries + index * size, job.query_tails + (index * (pages.head_size - size) - size)
-        for at in range(0, pages.head_size, SPAN):
-            elements = load((query if at < size else tail) + at, SPAN)
-            store(queries + (row * ROW + at), elements * (job.scale * LOG2_E))
-        _begin_merging(job, head, merged + row * ROW)
-
     begin, end = visible(band, 0)[0] & -SEGMENT, visible(band, band.row_count - 1)[1]
     if split:
-        begin = task // band_count * SEGMENT
+        begin = segment * SEGMENT
     summaries = stack_floats(_TILE_FLOATS)
     for start in range(begin, begin + 1 if split else end, SEGMENT):
         if band.staged:
             stage_values(pages, band, start, min(start + SEGMENT, end))
         for first in range(0, band.row_count, TILE_ROWS):
-            summarize(pages, band, first, start, queries + first * ROW, summaries)
-            for row in range(first, min(first + TILE_ROWS, band.row_count)):
+            rows, following = range(first, min(first + TILE_ROWS, band.row_count)), (band.kv_head, start)
+            if start == begin:
+                for row in rows:
+                    _begin_row(job, band, row, queries + row * ROW, merged + row * ROW)
+            if first + TILE_ROWS >= band.row_count:
+                is_last = split or start + SEGMENT >= end
+                following = (band.kv_head + 1, begin) if is_last else (band.kv_head, start + SEGMENT)
+            summarize(pages, band, first, start, following, queries + first * ROW, summaries)
+            for row in rows:
                 summary = summaries + (row - first) * ROW
                 if split:
                     kept = _split_summary(job, band, start // SEGMENT, row)
@@ -126,6 +135,29 @@ def _attend_band(work: tuple[AttentionJob, int, bool], task: int, thread: int) -
     if not split:
         for row in range(band.row_count):
             _write(job, band, row, merged + row * ROW)
+
+
+@routine
+def _begin_row(job: AttentionJob, band: Band, row: int, scaled: Floats, merged: Floats) -> None:
+    """Rows lie far apart, so this also prefetches its output, and a query of the next tile or head."""
+    pages, size = job.pages, job.pages.value_size
+    token, head = _head(band, row)
+    index = _index(job, token, head, job.heads_per_token)
+    query, tail = job.queries + index * size, job.query_tails + (index * (pages.head_size - size) - size)
+    for at in range(0, pages.head_size, SPAN):
+        store(scaled + at, load((query if at < size else tail) + at, SPAN) * (job.scale * LOG2_E))
+    _begin_merging(job, head, merged)
+
+    out = job.out + _index(job, token, head, pages.head_count) * size
+    if row + TILE_ROWS < band.row_count:
+        token, head = _head(band, row + TILE_ROWS)
+    else:
+        token, head = _head(band, row % TILE_ROWS)
+        head += band.group_size
+    ahead = job.queries + _index(job, token, head, job.heads_per_token) * size
+    for at in range(0, size, SPAN):
+        prefetch(out + at)
+        prefetch(ahead + at)
 
 
 @routine
@@ -143,8 +175,7 @@ def _split_summary(job: AttentionJob, band: Band, segment: int, row: int) -> Flo
 
 
 @routine
-def _merge_split(job: AttentionJob, index: int, band_count: int) -> None:
-    band = _band(job, index, band_count, 0)
+def _merge_split(job: AttentionJob, band: Band) -> None:
     for row in range(band.row_count):
         _begin_merging(job, _head(band, row)[1], job.workspace)
         for segment in range(-(-band.chunk_end // SEGMENT)):

@@ -17,10 +17,12 @@ from typing import NamedTuple
 from ullage_kernels.cpu.functions import exp2, soft_capped
 from ullage_kernels.cpu.kv_cache import MAX_HEAD_SIZE, SPAN, PagedBatch, key_offset
 from ullage_kernels.cpu.language.compiling import inlined, routine
+from ullage_kernels.cpu.language.gathers import gather_runs
 from ullage_kernels.cpu.language.pointers import Floats, Longs, Stored, prefetch, stack_floats, stack_longs
 from ullage_kernels.cpu.language.products import add_products
 from ullage_kernels.cpu.language.specializing import with_constant
-from ullage_kernels.cpu.language.tiles import fma, full, lane_max, lane_sum, larger
+from ullage_kernels.cpu.language.target import LANES
+from ullage_kernels.cpu.language.tiles import Tile, fma, full, lane_max, lane_sum, larger
 from ullage_kernels.cpu.language.transfers import copy_transposed, load, load_rows, store, store_rows
 
 SEGMENT = 256
@@ -29,10 +31,14 @@ HEADER = SPAN
 ROW = HEADER + MAX_HEAD_SIZE + 64  # a latent's key ends with its rotated part
 """Floats from one query or summary to the next. A constant stride costs a tile's rows no registers."""
 
-_SCORE_ROW = SEGMENT + SPAN
+_RUNS = 4 if LANES == 16 else 1
+"""Spans of keys, or slices of values, across a tile. Its sums take three quarters of the registers."""
+
+_TILE_LANES = _RUNS * SPAN
+_SCORE_ROW = SEGMENT + _TILE_LANES + SPAN
 _TILE_SCORES = TILE_ROWS * _SCORE_ROW
-_LOOKAHEAD = 3  # spans
-_SPAN_LIST = 2 * SEGMENT // SPAN + _LOOKAHEAD
+_LOOKAHEAD = max(3, _RUNS)  # spans
+_SPAN_LIST = 2 * SEGMENT // SPAN + _LOOKAHEAD + _RUNS
 
 
 class Band(NamedTuple):
@@ -72,8 +78,19 @@ def stage_values(pages: PagedBatch, band: Band, start: int, end: int) -> None:
 
 
 @routine
-def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Floats, out: Floats) -> None:
-    """Summarise the segment at position `start`, for the tile of rows from `first`."""
+def summarize(
+    pages: PagedBatch,
+    band: Band,
+    first: int,
+    start: int,
+    following: tuple[int, int],
+    queries: Floats,
+    out: Floats,
+) -> None:
+    """Summarise the segment at position `start`, for the tile of rows from `first`.
+
+    `following` is the KV head and the position whose keys this thread is likely to read next.
+    """
     height, size = min(TILE_ROWS, band.row_count - first), pages.value_size
     for row in range(height):
         clear(out + row * ROW, size)
@@ -94,8 +111,9 @@ def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Fl
         spans[count + index] = (
             band.staged + (position - start) * size if band.staged else spans[index] + pages.value_offset
         )
-    for index in range(_LOOKAHEAD):
-        spans[2 * count + index] = spans[index]
+    for index in range(_LOOKAHEAD + _RUNS):
+        position = min(following[1] + index * SPAN, band.chunk_end - 1)
+        spans[2 * count + index] = key_offset(pages, band.slot, following[0], position)
     values = spans + (count - begin // SPAN)  # indexed by position // SPAN
     scores = stack_floats(_TILE_SCORES) + -start  # indexed by position
 
@@ -125,14 +143,16 @@ def summarize(pages: PagedBatch, band: Band, first: int, start: int, queries: Fl
 def _score(
     height: int, cache: Stored, spans: Longs, count: int, size: int, queries: Floats, out: Floats
 ) -> None:
-    for index in range(count):
-        keys, ahead = cache + spans[index], cache + spans[index + _LOOKAHEAD]
-        sums = full(height, SPAN, 0.0)
+    for index in range(0, count, _RUNS):
+        sums = full(height, _TILE_LANES, 0.0)
         for pair in range(size // 2):
-            prefetch(ahead + pair * 2 * SPAN)
-            for step in range(2):
-                at = 2 * pair + step
-                sums = add_products(sums, queries + at, ROW, load(keys + at * SPAN, SPAN))
+            for run in range(_RUNS):
+                prefetch(cache + (spans[index + _LOOKAHEAD + run] + pair * 2 * SPAN))
+            keys, factors = cache + pair * 2 * SPAN, queries + 2 * pair
+            even = gather_runs(keys, spans + index, count - index, _RUNS, SPAN)
+            sums = add_products(sums, factors, ROW, even)
+            odd = gather_runs(keys + SPAN, spans + index, count - index, _RUNS, SPAN)
+            sums = add_products(sums, factors + 1, ROW, odd)
         store_rows(out + index * SPAN, _SCORE_ROW, sums)
 
 
@@ -163,16 +183,23 @@ def _add_values(
     height: int, cache: Stored, spans: Longs, begin: int, end: int, size: int, weights: Floats, out: Floats
 ) -> None:
     """Add the weighted values of whole spans to a tile's mixes."""
-    for position in range(begin, end, SPAN):
-        values, ahead = cache + spans[position // SPAN], cache + spans[position // SPAN + _LOOKAHEAD]
-        for at in range(0, size, SPAN):
-            sums = load_rows(out + (HEADER + at), ROW, height, SPAN)
-            for pair in range(SPAN // 2):
-                prefetch(ahead + (at + 2 * pair) * SPAN)
-                for step in range(2):
-                    lane = 2 * pair + step
-                    row = load(values + (at + lane) * SPAN, SPAN)
-                    sums = add_products(sums, weights + (position + lane), _SCORE_ROW, row)
+    for start in range(begin // SPAN, end // SPAN, _RUNS):
+        for at in range(0, size, _TILE_LANES):
+            sums, slice_count = load_rows(out + (HEADER + at), ROW, height, _TILE_LANES), (size - at) // SPAN
+            for span in range(start, min(start + _RUNS, end // SPAN)):
+                values, ahead = (
+                    cache + (spans[span] + at * SPAN),
+                    cache + (spans[span + _LOOKAHEAD] + at * SPAN),
+                )
+                factors = weights + span * SPAN
+                for _ in range(SPAN // 2):
+                    for run in range(_RUNS):
+                        prefetch(ahead + run * 2 * SPAN)
+                    sums = add_products(sums, factors, _SCORE_ROW, _load_slices(values, slice_count))
+                    sums = add_products(
+                        sums, factors + 1, _SCORE_ROW, _load_slices(values + SPAN, slice_count)
+                    )
+                    values, ahead, factors = values + 2 * SPAN, ahead + _RUNS * 2 * SPAN, factors + 2
             store_rows(out + (HEADER + at), ROW, sums)
 
 
@@ -183,17 +210,28 @@ def _add_values_to_row(
     """Add the weighted values of any positions to one row's mix."""
     for start in range(begin & -SPAN, end, SPAN):
         values = cache + spans[start // SPAN]
-        for at in range(0, size, SPAN):
-            sums = load(summary + (HEADER + at), SPAN)
+        for at in range(0, size, _TILE_LANES):
+            sums = load(summary + (HEADER + at), _TILE_LANES)
             for position in range(max(begin, start), min(end, start + SPAN)):
-                sums = fma(load(values + (at + position - start) * SPAN, SPAN), weights[position], sums)
+                row = _load_slices(values + (at + position - start) * SPAN, (size - at) // SPAN)
+                sums = fma(row, weights[position], sums)
             store(summary + (HEADER + at), sums)
+
+
+@inlined
+def _load_slices(values: Stored, count: int) -> Tile:
+    """A tile's width of one position's values. Lanes past `count` slices end in a summary's padding."""
+    slices = stack_longs(_RUNS)
+    for run in range(_RUNS):
+        slices[run] = run * SPAN * SPAN
+    return gather_runs(values, slices, count, _RUNS, SPAN)
 
 
 @routine
 def clear(summary: Floats, value_size: int) -> None:
-    for at in range(0, HEADER + value_size, SPAN):
-        store(summary + at, full(1, SPAN, 0.0))
+    store(summary, full(1, HEADER, 0.0))
+    for at in range(0, value_size, _TILE_LANES):
+        store(summary + (HEADER + at), full(1, _TILE_LANES, 0.0))
     summary[0] = -math.inf
 
 
