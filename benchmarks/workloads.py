@@ -13,6 +13,7 @@ from ullage_client.load.targets import Trace, open_target
 
 MAX_CONTEXT = 4352
 _REQUEST_TIMEOUT_SECONDS = 600
+_COMMON_FIELDS = {"ignore_eos": True, "seed": 1, "stream_options": {"continuous_usage_stats": True}}
 
 
 class BenchmarkError(Exception):
@@ -44,7 +45,11 @@ class Workload:
         (trace,) = traces
         if self.figure == "prefill":
             return trace.input_tokens / first_token_seconds(trace)
-        if len(trace.chunk_times) < trace.output_tokens / 2:
+        # Tokens may share chunks only if the server has said how many came before the clock started.
+        timed_count = len(trace.chunk_times)
+        if trace.first_chunk_tokens:
+            timed_count = trace.output_tokens - trace.first_chunk_tokens
+        if timed_count < trace.output_tokens / 2:
             raise BenchmarkError(
                 f"{trace.output_tokens} tokens came in only {len(trace.chunk_times)} chunks."
             )
@@ -74,7 +79,7 @@ def run_shape(url: str, model: str, shape: Shape, sampling: Mapping[str, float],
     requests = made_up_requests(shape.request_count, shape.input_tokens, shape.output_tokens, seed=seed)
 
     async def run() -> list[Trace]:
-        async with open_target(url, model, {**sampling, "ignore_eos": True, "seed": 1}) as target:
+        async with open_target(url, model, {**sampling, **_COMMON_FIELDS}) as target:
             load_run = LoadRun(target, _REQUEST_TIMEOUT_SECONDS, lambda: None)
             return await load_run.closed_loop(requests, shape.concurrency)
 

@@ -1,4 +1,38 @@
+import gc
+
 import pytest
+from xdist.scheduler import LoadFileScheduling
+
+# With a cold cache these compile the kernels, one for each weight type. Tests that began beside them would
+# compile the same kernels again, and once in each rank.
+_COMPILING_FILES = ("test_check.py", "test_vllm_repository.py")
+# One worker takes all of these, so that `smollm_server` starts once.
+_SMOLLM_SERVER_FILES = {
+    f"tests/e2e/test_{name}.py"
+    for name in (
+        "client_library", "determinism", "every_route", "examples", "manual_examples", "openai_api",
+        "openai_structured", "serve_process", "wire_format",
+    )
+}  # fmt: skip
+
+
+class _SharedServerScheduling(LoadFileScheduling):
+    def _split_scope(self, nodeid):
+        file = super()._split_scope(nodeid)
+        return "smollm_server" if file in _SMOLLM_SERVER_FILES else file
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return _SharedServerScheduling(config, log) if config.getoption("dist") == "loadfile" else None
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in _COMPILING_FILES)
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk the modules of torch and transformers, and all the tests."""
+    gc.freeze()
 
 
 def pytest_configure(config):

@@ -13,7 +13,7 @@ from ullage.cli.bench import bench
 from ullage.cli.chat import chat
 from ullage_client.load.arrivals import LoadRun
 from ullage_client.load.prompts import made_up_requests
-from ullage_client.load.summary import LatencyTarget, summarize
+from ullage_client.load.summary import LatencyTarget, per_token_seconds, summarize
 from ullage_client.load.targets import Trace
 
 
@@ -38,6 +38,10 @@ def test_the_summary_matches_a_worked_example():
     assert (summary.first_token_seconds.p50, summary.between_tokens_seconds.p50) == (1, 1.5)
     assert summary.first_token_seconds.p99 == pytest.approx(2.96)
     assert summary.goodput_per_second == 0.1
+
+
+def test_tokens_that_came_with_the_first_chunk_make_the_pace_no_faster():
+    assert per_token_seconds(Trace(0, 9, [1, 5, 9], 10, 7, first_chunk_tokens=3)) == 2
 
 
 def test_prompts_share_their_prefix_and_no_more():

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import tritonclient.grpc as grpcclient
@@ -255,6 +256,10 @@ def test_serve_prints_the_plan_and_a_curl_line_that_streams_an_answer(server):
     events = events_of(subprocess.run(line, shell=True, check=True, capture_output=True, text=True).stdout)
     assert len(events) > 1
     assert "blue" in "".join(event["text_output"] for event in events)
+
+
+def test_the_stub_never_loads_torch(server):
+    assert not any("libtorch" in each.path for each in psutil.Process(server.stub_pid()).memory_maps())
 
 
 def test_metrics_are_current_when_the_reply_arrives(server, oracle):

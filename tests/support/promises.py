@@ -13,6 +13,7 @@ from tests.support.server import wait_until
 from ullage_client import AsyncClient
 
 MIB = 1 << 20
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 LICENSE_PATH = Path(__file__).parents[2] / "LICENSE"
 LICENSE_TEXT = " ".join(LICENSE_PATH.read_text().split())
 EVERY_OPTION = {
@@ -111,10 +112,19 @@ def rss_bytes(server):
     """
     total = 0
     for process in tree_of(server):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            is_fork = (parent := process.parent()) and process.cmdline() == parent.cmdline()
-            total += process.memory_full_info().uss if is_fork else process.memory_info().rss
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+            total += own_bytes(process)
     return total
+
+
+def own_bytes(process):
+    """A fork is known by the kernel's flag: a killed one loses its command line before its shared pages."""
+    flags = int(Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
+    if not flags & _FORKED_WITHOUT_EXEC:
+        return process.memory_info().rss
+    memory, parent = process.memory_full_info(), process.parent()
+    is_vfork = parent and parent.memory_info()[:3] == memory[:3]  # in its parent's memory, until it execs
+    return 0 if is_vfork else memory.uss
 
 
 class PssWatch:

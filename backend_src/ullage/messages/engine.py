@@ -111,6 +111,7 @@ class Delta(Struct, frozen=True, array_like=True, gc=False):
     prompt_tokens: list[TokenScore]
     cached_token_count: int
     ending: FinishReason | Fault | None
+    may_wait: bool = False  # its tokens are not a sequence's first, and cannot be its last
 
 
 class Occupancy(Struct, frozen=True, array_like=True):

@@ -144,12 +144,14 @@ class Sequence:
         prompt_rows = self._accept_scores(chunk, rows[:scored_count]) if scored_count else []
         accepted: list[TokenScore] = []
         ending: FinishReason | None = None
+        request = self.request
+        has_begun = len(self.tokens) > len(request.prompt) + len(request.output)
         for row in rows[scored_count:]:
             accepted.append(row)
             self.tokens.append(row.token_id)
-            if row.token_id in self.request.stop_ids:
+            if row.token_id in request.stop_ids:
                 ending = "stop"
-            elif len(self.tokens) >= self.request.max_length:
+            elif len(self.tokens) >= request.max_length:
                 ending = "length"
             if ending or len(accepted) > len(drafts) or drafts[len(accepted) - 1] != row.token_id:
                 break
@@ -158,7 +160,9 @@ class Sequence:
             self.computed_count += len(accepted) - 1
             if drafts and self.drafter:
                 self.drafter.record(len(accepted) - 1)
-        return Delta(self.request.id, accepted, prompt_rows, self.cached_count, ending)
+        # Only the stub sees a stop string, so with one any token may be the last.
+        may_wait = has_begun and bool(accepted) and not (ending or request.sampling.stop)
+        return Delta(request.id, accepted, prompt_rows, self.cached_count, ending, may_wait)
 
     def fail(self, fault: Fault) -> Delta:
         if fault == "nothing_allowed" and self.constraint:

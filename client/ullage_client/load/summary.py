@@ -42,7 +42,9 @@ def first_token_seconds(trace: Trace) -> float:
 
 
 def per_token_seconds(trace: Trace) -> float:
-    return (trace.chunk_times[-1] - trace.chunk_times[0]) / max(trace.output_tokens - 1, 1)
+    """The clock starts at the first chunk, so none of that chunk's tokens count."""
+    later_count = trace.output_tokens - (trace.first_chunk_tokens or 1)
+    return (trace.chunk_times[-1] - trace.chunk_times[0]) / max(later_count, 1)
 
 
 def duration_seconds(traces: Sequence[Trace]) -> float:

@@ -25,6 +25,7 @@ class Trace(Struct):
     input_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
+    first_chunk_tokens: int | None = None  # if the server says
 
 
 class Target(Protocol):
@@ -62,6 +63,7 @@ class _TritonTarget:
         async for reply in self._client.stream(request.prompt, **options):
             if token_count := sum(sample.token_count for sample in reply.samples):
                 trace.chunk_times.append(time.perf_counter())
+                trace.first_chunk_tokens = trace.first_chunk_tokens or token_count
             trace.input_tokens = reply.prompt_token_count
             trace.output_tokens += token_count
 
@@ -86,7 +88,8 @@ class _OpenAiTarget:
     def __init__(self, session: aiohttp.ClientSession, url: str, fields: Mapping[str, Any]) -> None:
         self._session = session
         self._url = url
-        self._fields = {**fields, "stream": True, "stream_options": {"include_usage": True}}
+        stream_options = {**fields.get("stream_options", {}), "include_usage": True}
+        self._fields = {**fields, "stream": True, "stream_options": stream_options}
 
     async def send(self, request: LoadRequest, trace: Trace) -> None:
         body = self._fields | {"prompt": request.prompt, "max_tokens": request.max_tokens}
@@ -111,6 +114,8 @@ def _record(chunk: _Chunk, trace: Trace) -> None:
     # An empty chunk that only carries the finish reason is no token, unless it is the only chunk.
     if any(choice.text or not choice.finish_reason or not trace.chunk_times for choice in chunk.choices):
         trace.chunk_times.append(time.perf_counter())
+        if chunk.usage and len(trace.chunk_times) == 1:
+            trace.first_chunk_tokens = chunk.usage.completion_tokens
     if chunk.usage:
         trace.input_tokens, trace.output_tokens = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
 

@@ -24,9 +24,9 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: object) -> None:
+    def send(self, *messages: object) -> None:
         try:
-            self._socket.sendall(frame(message))
+            self._socket.sendall(b"".join(map(frame, messages)))
         except ConnectionError as error:
             raise ChannelClosedError from error
 

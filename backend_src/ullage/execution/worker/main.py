@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -32,8 +33,11 @@ def main() -> None:
     if placement.rank:
         logging.getLogger("ullage.progress").setLevel(logging.WARNING)
 
+    gc.disable()  # collections would walk torch's and Numba's modules again and again, and free nothing
     from ullage.execution.worker.rank import run_rank
 
+    gc.freeze()
+    gc.enable()
     with suppress(ChannelClosedError):
         run_rank(placement)
 

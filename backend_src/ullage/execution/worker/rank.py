@@ -14,6 +14,7 @@ from ullage.execution.startup.devices import choose_device, open_device
 from ullage.execution.startup.start_runner import start_runner
 from ullage.execution.worker.channel import Channel
 from ullage.execution.worker.memory_watch import MemoryWatch
+from ullage.execution.worker.report_sender import CPU_GAP_SECONDS, ReportSender
 from ullage.grammars.constraints import Constraints
 from ullage.grammars.mask_process import MaskServer
 from ullage.memory.device import ShortOfMemoryError
@@ -64,11 +65,12 @@ def run_rank(placement: Placement) -> None:
         settings.scheduling_policy,
     )
     pool = BlockPool(ready.plan.block_count, ready.plan.layout)
-    scheduler = Scheduler(ready.plan.limits, pool, policy, stub.send)
+    sender = ReportSender(stub.send, CPU_GAP_SECONDS if kind == "cpu" else 0.0, time.monotonic)
+    scheduler = Scheduler(ready.plan.limits, pool, policy, sender.report)
 
     def report(step: StepReport) -> None:
         constraints.after_step(step.deltas)
-        stub.send(step)
+        sender.report(step)
 
     loop = StepLoop(scheduler, _Leader(ready.runner, peers), report)
     stub.send(Ready(ready.plan, ready.slowest_step_seconds))
