@@ -30,9 +30,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in _COMPILING_FILES)
 
 
-def pytest_collection_finish():
-    """Or every full collection would walk the modules of torch and transformers, and all the tests."""
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off torch, transformers and the tests themselves, which all stay."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_configure(config):

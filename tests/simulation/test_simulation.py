@@ -208,6 +208,8 @@ def nothing_done(method, *arguments):
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, bug, symptom):
     original = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments: bug(original, *arguments))
+    # Few worlds show the last bug, so its search begins near one that does.
+    seeds = {TileSlots: PICTURE_SEEDS, Submissions: [*SEEDS[300:], *SEEDS[:300]]}.get(owner, SEEDS)
     with pytest.raises(AssertionError, match=symptom) as caught:
-        simulate(PICTURE_SEEDS if owner is TileSlots else SEEDS)
+        simulate(seeds)
     assert "Replay it with" in caught.value.__notes__[0]

@@ -88,6 +88,8 @@ class FairShare:
                 break
             if sequence.id in queue.waiting and not self._may_start(work, sequence):
                 work.passed.add(sequence.id)
+                if work.blocked and queue.is_long(sequence):
+                    work.admit = None  # all that come after it in this order are long too
             elif sequence.id in queue.running or not self._admit(work, sequence, overdue=False):
                 self._serve(work, sequence, work.step.spare_count - work.reserved_count)
         if head := work.head:
