@@ -3,6 +3,7 @@
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+EXPORTERS := .venv/exporters
 CANDIDATES := $(if $(PYTHON),"$(PYTHON)",python3 python3.12 python3.11)
 # Each worker takes whole files, since a file's tests share its servers. WORKERS=0 runs in one process.
 WORKERS ?= 2
@@ -20,7 +21,7 @@ test: $(INSTALLED)
 		echo "One test needs Prometheus's promtool on PATH, and will fail without it." >&2
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED) $(EXPORTERS)/installed
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile -m slow $(ARGS)
 
 test-large: $(INSTALLED)
@@ -46,6 +47,11 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[server,otel,dev]'
+	@touch $@
+
+$(EXPORTERS)/installed: tests/exporters.txt | $(INSTALLED)
+	rm -rf $(EXPORTERS)
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --no-compile --target $(EXPORTERS) -r $<
 	@touch $@
 
 $(BIN)/python:

@@ -93,7 +93,11 @@ WRITTEN = {
     "fbgemm": ("llama", fbgemm, {"e4m3"}),
     "transformers-fp8": ("minimax_m2", write_fp8, {"e4m3"}),
     "transformers-fp8-tensor": ("ministral3", lambda *folders: write_fp8(*folders, None), {"e4m3"}),
-    "transformers-fp8-stacked": ("gemma4_moe", lambda *folders: write_fp8(*folders, (32, 32), "ue8m0"), {"e4m3"}),
+    "transformers-fp8-stacked": (
+        "gemma4_moe",
+        lambda *folders: write_fp8(*folders, (32, 32), "ue8m0"),
+        {"e4m3"},
+    ),
     "transformers-fp8-transposed": ("gpt_oss", write_fp8, {"e4m3"}),
     "gpt-oss": ("gpt_oss", write_mxfp4, {"e2m1"}),
 }
@@ -108,7 +112,12 @@ EXPORTED = {
     "awq-experts": ("qwen3_moe", "auto_round", GROUPS | {"format": "auto_awq", "sym": False}, {"uint4"}),
     "gptq": ("llama", "auto_round", GROUPS | {"format": "auto_gptq"}, {"uint4"}),
     "gptq-zeros": ("phi3", "auto_round", GROUPS | {"format": "auto_gptq", "sym": False}, {"uint4"}),
-    "gptq-short-group": ("llama", "auto_round", GROUPS | {"format": "auto_gptq", "group_size": 64}, {"uint4"}),
+    "gptq-short-group": (
+        "llama",
+        "auto_round",
+        GROUPS | {"format": "auto_gptq", "group_size": 64},
+        {"uint4"},
+    ),
     "gptq-8-bit-rows": (
         "llama",
         "auto_round",
@@ -162,7 +171,9 @@ def quantized(tmp_path_factory):
     @cache
     def export_all(library):
         cases = {name: case for name, case in EXPORTED.items() if case[1] == library}
-        export(*((library, floats(case), root / name, options) for name, (case, _, options, _) in cases.items()))
+        export(
+            *((library, floats(case), root / name, options) for name, (case, _, options, _) in cases.items())
+        )
 
     @cache
     def write(name):
@@ -218,7 +229,8 @@ def test_logits_match_on_two_ranks(quantized, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["awq-experts", "gptq-order", "w4a16-order-experts", "fp8-short-blocks", "modelopt-mixed", "gpt-oss"]
+    "name",
+    ["awq-experts", "gptq-order", "w4a16-order-experts", "fp8-short-blocks", "modelopt-mixed", "gpt-oss"],
 )
 def test_logits_match_on_the_cpu_kernels(quantized, name):
     folder, expected = quantized(name)

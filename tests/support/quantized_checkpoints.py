@@ -86,7 +86,9 @@ def write_compressed(source, folder, *groups, ignore=("lm_head", *ROUTERS), **co
         _calibrate(module)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    others = {name: tensor for name, tensor in floats.items() if name.removesuffix(".weight") not in quantized}
+    others = {
+        name: tensor for name, tensor in floats.items() if name.removesuffix(".weight") not in quantized
+    }
     save_beside(source, folder, others | model.state_dict())
     compressor.update_config(folder)
     unpacked = {f"{name}.weight": _decompressed(module) for name, module in quantized.items()}
@@ -128,7 +130,9 @@ def _as_modules(tensors):
                     parent.add_module(part, torch.nn.Module())
                 parent = getattr(parent, part)
             is_table = "embed" in leaf
-            module = torch.nn.Embedding(*weight.shape) if is_table else torch.nn.Linear(*weight.T.shape, False)
+            module = (
+                torch.nn.Embedding(*weight.shape) if is_table else torch.nn.Linear(*weight.T.shape, False)
+            )
             module.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
             parent.add_module(leaf, module)
     return root

@@ -5,6 +5,7 @@ Both libraries patch transformers, so they run in a process of their own: call `
 
 import copy
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,11 +16,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.quantized_checkpoints import edit_tensors, save_beside, shuffled_columns
 
+_ROOT = Path(__file__).parents[2]
+_EXPORTERS = _ROOT / ".venv" / "exporters"
+
 
 def export(*jobs):
     """Each job is the name of a writer below, a float checkpoint's folder, a new folder, and options."""
+    assert _EXPORTERS.exists(), "`make test-slow` installs the libraries that this test needs."
+    environment = os.environ | {"PYTHONPATH": str(_EXPORTERS)}
     command = [sys.executable, "-m", __name__, json.dumps(jobs, default=str)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=_ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
 
 

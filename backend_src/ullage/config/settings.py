@@ -45,11 +45,23 @@ GenerationConfig = Literal["auto", "vllm"]
 Device = Literal["auto", "cpu", "cuda"]
 FloatType = Literal["auto", "float32", "float16", "bfloat16"]
 Quantization = Literal[
-    "int8", "int4", "fp8", "awq", "gptq", "compressed-tensors", "fbgemm_fp8", "modelopt", "mxfp4", "gguf"
+    "int8",
+    "int4",
+    "fp8",
+    "awq",
+    "gptq",
+    "auto-round",
+    "moe_wna16",
+    "compressed-tensors",
+    "fbgemm_fp8",
+    "modelopt",
+    "mxfp4",
+    "gguf",
 ]
 _QUANTIZATION_ALIASES = {  # vLLM names its kernels too
     "awq": ["auto_awq", "awq_marlin"],
     "gptq": ["auto_gptq", "gptq_marlin"],
+    "auto-round": ["inc"],
     "compressed-tensors": ["compressed_tensors"],
     "modelopt": ["modelopt_fp4", "modelopt_mixed"],
     "mxfp4": ["gpt_oss_mxfp4"],

@@ -11,6 +11,7 @@ from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.quantized.methods import Config, read_method
 
 _AT_LOAD = ("int8", "int4", "fp8")
+_AWQ_OR_GPTQ = ("auto-round", "moe_wna16")  # vLLM's names for readers of both
 _REMEDY = (
     'Use the float16, bfloat16 or float32 original, which "quantization": "int8" or "int4" shrinks as it '
     "loads, or a copy in AWQ, GPTQ, FP8, NVFP4 or compressed-tensors' W4A16"
@@ -45,7 +46,8 @@ def check_setting(method: str | None, settings: Settings) -> None:
             f"quantization is {asked!r}, but {model} is not quantised. Use a checkpoint in that format, "
             f"remove the setting, or set it to one that applies as the weights load: {', '.join(_AT_LOAD)}."
         )
-    if method is not None and asked not in (None, method):
+    fitting = (None, method, *(_AWQ_OR_GPTQ if method in ("awq", "gptq") else ()))
+    if method is not None and asked not in fitting:
         raise LoadError(
             f"quantization is {asked!r}, but {model} is already quantised, with {method}. Remove the "
             f"setting, or set it to {method!r}."
