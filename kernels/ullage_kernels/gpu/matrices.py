@@ -52,7 +52,8 @@ def tiling_for(dtype: torch.dtype, matrix: Matrix, token_count: int) -> Tiling:
     tokens, columns = (FEWEST_TOKENS, 512) if token_count <= FEWEST_TOKENS else (FEW_TOKENS, 256)
     while columns > 128 and (format.indexed_groups or -matrix.columns % columns > matrix.columns // 8):
         columns //= 2  # for the registers that a scale for each weight needs, or to decode less padding
-    return Tiling(tokens=tokens, rows=32, columns=columns, warps=4, stages=3, splits=4)
+    warps = 4 if tokens == FEWEST_TOKENS else columns // _LEAST_COLUMNS  # more sums leave fewer registers
+    return Tiling(tokens=tokens, rows=32, columns=columns, warps=warps, stages=3, splits=warps)
 
 
 def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> None:
