@@ -1,9 +1,9 @@
 """The formats to which weights can be quantised as they load, and how each chooses its codes.
 
-No calibration data is used. Each group tries a few grids, fits a scale to each grid's codes by least squares,
-and keeps the best fit. A row's result does not depend on the rows that come with it.
+No calibration data is used, and a row's result does not depend on the rows that come with it.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,10 +23,11 @@ INT4_VOCABULARY = QuantizedFormat(codes="uint6", scales=_BYTE_TIMES_ROW, zero=32
 FP8 = QuantizedFormat(codes="e4m3", scales=(Factor(torch.float32, 0),))
 
 # The grids to try: how many steps from zero a group's largest magnitude lies.
-_PEAK_STEPS = {INT8: (128, 127, 126, 125, 124, 123), INT4: (7, 7.5, 8, 8.6), INT4_VOCABULARY: (30, 31, 32)}
-# The search sees values as whole numbers up to this, so that its float32 sums are exact in any order.
-_SEARCH_PEAK = 4096
-_VALUES_AT_ONCE = 1 << 17  # so that the search's many passes stay in the processor's cache
+_PEAK_STEPS: dict[QuantizedFormat, tuple[float, ...]] = {
+    INT8: tuple(range(119, 129)),
+    INT4: (6.8, 7.1, 7.4, 7.7, 8, 8.3, 8.6, 8.9),
+    INT4_VOCABULARY: (29, 29.7, 30.4, 31.1, 31.8, 32.5),
+}
 
 
 def quantize(rows: Tensor, format: QuantizedFormat) -> QuantizedRows:
@@ -36,55 +37,24 @@ def quantize(rows: Tensor, format: QuantizedFormat) -> QuantizedRows:
     """
     if format == FP8:
         scales = rows.float().abs().amax(dim=1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
-        codes = (rows / _nonzero(scales)).to(torch.float8_e4m3fn)
+        codes = (rows / torch.where(scales == 0, 1.0, scales)).to(torch.float8_e4m3fn)
         return QuantizedRows(format, codes.view(torch.uint8), (scales,))
-    parts = [_whole_codes(part, format) for part in rows.split(max(1, _VALUES_AT_ONCE // rows.shape[1]))]
-    codes, *factors = map(torch.cat, zip(*parts, strict=True))
-    return QuantizedRows(format, codes, tuple(factors))
+    from ullage_kernels.scale_search import best_scales, nearest_codes  # only now, since it loads a compiler
 
-
-def _whole_codes(rows: Tensor, format: QuantizedFormat) -> tuple[Tensor, ...]:
-    """The codes, then the factors. The codes are chosen last, for the scales as they are held."""
     columns, size, zero = rows.shape[1], format.scales[0].columns, 2 ** (format.bits - 1)
-    groups = functional.pad(rows.float(), (0, -columns % size)).unflatten(1, (-1, size))
-    wanted = _best_scales(groups.flatten(0, 1), format).view(groups.shape[:2])
-    factors: tuple[Tensor, ...]
-    if format.scales == _BYTE_TIMES_ROW:
-        unit = wanted.abs().amax(dim=1, keepdim=True) / 127
-        # At least 1, or a huge weight would erase the other groups of its row.
-        multiples = (wanted / unit).abs_().nan_to_num_(1).round_().clamp_(1, 127).copysign_(wanted)
-        factors, scales = (multiples.to(torch.int8), unit), multiples * unit
-    else:
-        factors, scales = (wanted.half(),), wanted.half().float()
-    steps = groups.div_(_nonzero(scales)[..., None]).nan_to_num_(0).clamp_(-zero, zero - 1).round_()
-    return steps.add_(zero).to(torch.uint8).flatten(1)[:, :columns], *factors
-
-
-def _best_scales(groups: Tensor, format: QuantizedFormat) -> Tensor:
-    """One for each row of `groups`. Its sign puts the largest magnitude on the side that has a code more."""
-    zero = 2 ** (format.bits - 1)
-    # torch sums over the outer dimension several times faster.
-    values = groups.T.clone(memory_format=torch.contiguous_format)
-    unit = -torch.where((highest := values.amax(dim=0)) > -(lowest := values.amin(dim=0)), highest, lowest)
-    unit /= _SEARCH_PEAK
-    values.div_(_nonzero(unit)).round_()
-    importance = _importance(values) if format == INT4 else None
-    products, squares = [], []
-    for peak_steps in _PEAK_STEPS[format]:
-        codes = (values * (peak_steps / _SEARCH_PEAK)).clamp_(-zero, zero - 1).round_()
-        weighted = codes if importance is None else codes * importance
-        products.append((weighted * values).sum(dim=0))
-        squares.append(codes.mul_(weighted).sum(dim=0))
-    slopes = torch.stack(products) / _nonzero(torch.stack(squares))
-    best = (slopes * torch.stack(products)).max(dim=0, keepdim=True).indices  # it leaves the least error
-    return slopes.gather(0, best)[0] * unit
-
-
-def _importance(values: Tensor) -> Tensor:
-    """1 to 16. An error in a large weight costs more, and at 4 bits a plain fit would clip those."""
-    magnitudes = values.abs()
-    return magnitudes.add_(magnitudes.mean(dim=0)).mul_(8 / _SEARCH_PEAK).ceil_()
-
-
-def _nonzero(divisors: Tensor) -> Tensor:
-    return torch.where(divisors == 0, 1.0, divisors)
+    padded = functional.pad(rows, (0, -columns % size)) if columns % size else rows
+    groups = padded.detach().float().contiguous().numpy().reshape(-1, size)
+    # A plain fit at 4 bits would clip the largest weights, whose errors cost the most.
+    wanted = best_scales(groups, zero, _PEAK_STEPS[format], favour_large=format == INT4)
+    wanted = wanted.reshape(len(rows), padded.shape[1] // size)
+    with np.errstate(all="ignore"):
+        if format.scales == _BYTE_TIMES_ROW:
+            unit = np.abs(wanted).max(axis=1, keepdims=True) / 127
+            # At least 1, or a huge weight would erase the other groups of its row.
+            multiples = np.copysign(np.fmax(np.rint(np.abs(wanted / unit)), 1).clip(max=127), wanted)
+            factors, held = [multiples.astype(np.int8), unit], multiples * unit
+        else:
+            factors = [wanted.astype(np.float16)]
+            held = factors[0].astype(np.float32)
+    codes = torch.from_numpy(nearest_codes(groups, held.ravel(), zero)).view(padded.shape)
+    return QuantizedRows(format, codes[:, :columns], tuple(map(torch.from_numpy, factors)))
