@@ -36,7 +36,20 @@ def test_the_engine_gives_the_tokens_and_logprobs_of_transformers(interpret, tin
     folder, model = tiny_llama
     replies, replay_sizes = interpret(generate, folder, padded)
     assert (4 in replay_sizes) == padded  # three sequences and a row of padding
+    assert_agreement(replies, model)
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["activation_order", "mxfp4", "latent_fp8"])
+def test_a_quantised_checkpoint_gives_what_transformers_does_with_it_unpacked(interpret, tmp_path, name):
+    # The interpreter's process imports this file, and would spend seconds on transformers' models.
+    from tests.support.triton_checkpoints import quantized_checkpoint
+
+    folder, model = quantized_checkpoint(tmp_path, name)
+    assert_agreement(interpret(generate, folder, True)[0], model)
+
+
+def assert_agreement(replies, model):
     for prompt, scores in zip(PROMPTS, replies, strict=True):
         tokens = [score.token_id for score in scores]
         with torch.no_grad():

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from benchmarks.gpu_models import LLAMA_8B, TINY, BlockingEngine, random_prompts, request, write_model
+from tests.support.triton_checkpoints import QUANTIZED, quantized_checkpoint
 from ullage.config.limits import MIB
 from ullage.execution.startup.devices import gpu_count
 from ullage_protocol.value_types import StructuredOutput
@@ -174,7 +175,15 @@ class TestOneEngine:
 def test_a_tiny_model_gives_the_logprobs_of_transformers(device, tiny_llama, rank_count):
     if device == "cuda" and gpu_count() < rank_count:
         pytest.skip(f"needs {rank_count} GPUs")
-    folder, model = tiny_llama
+    assert_logprobs_of_transformers(device, *tiny_llama, rank_count)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantised_checkpoint_gives_the_logprobs_of_transformers(device, tmp_path, name):
+    assert_logprobs_of_transformers(device, *quantized_checkpoint(tmp_path, name), rank_count=1)
+
+
+def assert_logprobs_of_transformers(device, folder, model, rank_count):
     prompts = random_prompts([1, 17, 70, 200, 33], model.config.vocab_size, seed=3)
     settings = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 64}
     with BlockingEngine(folder, device=device, tensor_parallel_size=rank_count, **settings) as engine:
