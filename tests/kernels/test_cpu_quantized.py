@@ -32,6 +32,8 @@ def case(columns, rounded_group, codes, *scales, **options):
 CASES = {
     "q8_0": case(333, 32, "uint8", Factor(F16, 32), zero=128),
     "q4_0": case(333, 32, "uint4", Factor(F16, 32), zero=8),
+    "int4": case(333, 32, "uint4", Factor(torch.int8, 32), Factor(F32, 0), zero=8),
+    "q5_0": case(333, 32, "uint5", Factor(F16, 32), zero=16),
     "awq": case(384, 128, "uint4", Factor(F16, 128), zero=Factor(U8, 128)),
     "w4a16": case(320, 64, "uint4", Factor(torch.bfloat16, 128), zero=8),
     "w4a16-large": case(1280, 128, "uint4", Factor(F16, 1024), zero=8),
@@ -50,7 +52,7 @@ CASES |= {
     f"{name}-float32": dataclasses.replace(CASES[name], rounded_group=0, weight_dtype=F32)
     for name in ("q8_0", "sorted", "nvfp4", "q5_k", "q6_k")
 }
-_QUICK = "q8_0", "awq", "fp8-blocks"  # each other case costs a compilation
+_QUICK = "q8_0", "int4", "fp8-blocks"  # each other case costs a compilation
 each_case = pytest.mark.parametrize(
     "case",
     [pytest.param(CASES[name], id=name, marks=() if name in _QUICK else pytest.mark.slow) for name in CASES],
@@ -94,8 +96,9 @@ def inputs(token_count, columns, case, rows):
     if not case.rounded_group:
         return (torch.randn(token_count, columns),) * 2
     shape = token_count, -(-columns // case.rounded_group), case.rounded_group
-    steps, errors = torch.randint(-126, 127, shape).float(), 0.9 * (torch.rand(shape) - 0.5)
-    steps[..., 0], errors[..., 0] = 127 * torch.randn(shape[:2]).sign(), 0
+    largest = {"uint4": 120, "uint5": 112, "e2m1": 112}.get(case.format.codes, 127)
+    steps, errors = torch.randint(1 - largest, largest, shape).float(), 0.9 * (torch.rand(shape) - 0.5)
+    steps[..., 0], errors[..., 0] = largest * torch.randn(shape[:2]).sign(), 0
     turns = torch.randint(columns % case.rounded_group or case.rounded_group, ()).item()
     scales = torch.rand(*shape[:2], 1) / 40
     order = slice(None) if rows.groups is None else rows.groups.argsort(stable=True).argsort()

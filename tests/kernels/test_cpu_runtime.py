@@ -278,3 +278,4 @@ def test_the_kernels_pass_with_narrow_vectors_and_no_fused_or_float16_instructio
 def test_the_ceilings_are_physically_possible():
     assert 1e7 < ceilings.read_bytes_per_second(1) < 1e12
     assert 1e7 < ceilings.flops_per_second(1) < 1e12
+    assert 1e7 < ceilings.int8_operations_per_second(1) < 1e13

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ullage_kernels.cpu.language.compiling import compiled, routine
-from ullage_kernels.cpu.language.pointers import Floats, Longs, prefetch
+from ullage_kernels.cpu.language.dots import add_dots
+from ullage_kernels.cpu.language.pointers import Floats, Longs, as_ints, prefetch
 from ullage_kernels.cpu.language.target import PANEL
 from ullage_kernels.cpu.language.threads import ThreadPool, in_parallel, pool_size
 from ullage_kernels.cpu.language.tiles import fma, full
@@ -50,6 +51,14 @@ def flops_per_second(thread_count: int) -> float:
     return 2 * memory.numel() * _STEPS / _best_seconds(_multiply_add, trial)
 
 
+def int8_operations_per_second(thread_count: int) -> float:
+    """The best rate of the dot products that 8-bit weights use, a multiply-add counted as two operations."""
+    pool = ThreadPool(thread_count)
+    memory = torch.ones(thread_count, (_CHAINS + 1) * PANEL)
+    trial = _Trial(memory.data_ptr(), memory.shape[1], pool.address)
+    return 2 * 4 * thread_count * _CHAINS * PANEL * _STEPS / _best_seconds(_dot, trial)
+
+
 def _best_seconds(kernel: Callable[..., Any], trial: _Trial) -> float:
     run, durations = compiled(kernel), []
     for _ in range(_TRIALS):
@@ -85,3 +94,16 @@ def _multiply_add_share(job: _Trial, task: int, thread: int) -> None:
     for _ in range(_STEPS):
         sums = fma(sums, 0.5, 0.5)
     store_rows(memory, PANEL, sums)
+
+
+def _dot(job: _Trial) -> None:
+    in_parallel(_dot_share, job, pool_size(job.pool), job.pool)
+
+
+@routine
+def _dot_share(job: _Trial, task: int, thread: int) -> None:
+    words = as_ints(job.memory + task * job.share)
+    sums, weights = load_rows(words, PANEL, _CHAINS, PANEL), load_rows(words + _CHAINS * PANEL, 0, 1, PANEL)
+    for step in range(_STEPS):  # x changes, or a compiler could multiply once where adding is a second step
+        sums = add_dots(sums, words + (step & 1), 2, weights, 8)
+    store_rows(words, PANEL, sums)

@@ -15,9 +15,9 @@ from ullage_kernels.cpu.language.transfers import row_address
 TAKES_UNSIGNED = target.HAS_VNNI
 """Whether a weight's byte is read as 0 to 255. Elsewhere it is signed."""
 
-_WORDS = ir.VectorType(I32, target.LANES)
+WORDS = ir.VectorType(I32, target.LANES)
 _SHORTS = ir.VectorType(I16, 2 * target.LANES)
-_BYTES = ir.VectorType(I8, 4 * target.LANES)
+BYTES = ir.VectorType(I8, 4 * target.LANES)
 _WIDTH = 32 * target.LANES
 _X86 = {
     16: {
@@ -37,23 +37,23 @@ def add_dots(_: Any, sums: Any, x: Any, stride: Any, weights: Any, bits: Any) ->
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def registers(tile: Any, row: int) -> list[Any]:
-            return _registers(builder, builder.extract_value(tile, row))
+        def split(tile: Any, row: int) -> list[Any]:
+            return registers(builder, builder.extract_value(tile, row))
 
-        totals = [registers(args[0], row) for row in range(sums.rows)]
+        totals = [split(args[0], row) for row in range(sums.rows)]
         starts = [row_address(builder, args[1], args[2], row) for row in range(sums.rows)]
         add, depth = _method(bits.literal_value)
         for first in range(0, weights.rows, depth):
             steps = range(first, min(first + depth, weights.rows))
-            columns = list(zip(*(registers(args[3], step) for step in steps), strict=True))
+            columns = list(zip(*(split(args[3], step) for step in steps), strict=True))
             for row, start in enumerate(starts):
                 words = [builder.load(builder.gep(start, [I64(step)])) for step in steps]
-                inputs = [builder.bitcast(repeated(builder, word, target.LANES), _BYTES) for word in words]
+                inputs = [builder.bitcast(repeated(builder, word, target.LANES), BYTES) for word in words]
                 totals[row] = [
-                    add(builder, total, [builder.bitcast(each, _BYTES) for each in column], inputs)
+                    add(builder, total, [builder.bitcast(each, BYTES) for each in column], inputs)
                     for total, column in zip(totals[row], columns, strict=True)
                 ]
-        return joined(builder, [_concatenated(builder, row) for row in totals])
+        return joined(builder, [concatenated(builder, row) for row in totals])
 
     return sums(sums, x, types.int64, weights, bits), emit
 
@@ -61,7 +61,7 @@ def add_dots(_: Any, sums: Any, x: Any, stride: Any, weights: Any, bits: Any) ->
 def _method(bits: int) -> tuple[Callable[..., Any], int]:
     """An emitter that adds dot products to one register of sums, and how many it takes at a time."""
     if target.HAS_VNNI:
-        return _by_vnni, 1
+        return by_vnni, 1
     if target.HAS_SDOT:
         return _by_sdot, 1
     if not _X86:
@@ -71,25 +71,27 @@ def _method(bits: int) -> tuple[Callable[..., Any], int]:
     return _by_pairs, 2  # four products of 6 and 7 bits fit in an int16
 
 
-def _by_vnni(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
-    return call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{_WIDTH}", _WORDS, total, weights[0], x[0])
+def by_vnni(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
+    """The empty assembly keeps these in the order given. LLVM's own order runs short of registers."""
+    total = call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{_WIDTH}", WORDS, total, weights[0], x[0])
+    return builder.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0", [total], side_effect=True)
 
 
 def _by_sdot(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
-    return call_llvm(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _WORDS, total, weights[0], x[0])
+    return call_llvm(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", WORDS, total, weights[0], x[0])
 
 
 def _by_pairs(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
     pairs = [_x86(builder, "pmaddubsw", _SHORTS, *operands) for operands in zip(weights, x, strict=True)]
-    return builder.add(total, _x86(builder, "pmaddwd", _WORDS, reduce(builder.add, pairs), _SHORTS(1)))
+    return builder.add(total, _x86(builder, "pmaddwd", WORDS, reduce(builder.add, pairs), _SHORTS(1)))
 
 
 def _by_signed_pairs(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
     """Two products of whole bytes could saturate an int16, so the weights' signs move to x."""
-    is_negative = builder.icmp_signed("<", weights[0], _BYTES(0))
+    is_negative = builder.icmp_signed("<", weights[0], BYTES(0))
     sizes = builder.select(is_negative, builder.neg(weights[0]), weights[0])
     if target.LANES == 8:
-        signed = call_llvm(builder, "llvm.x86.avx2.psign.b", _BYTES, x[0], weights[0])
+        signed = call_llvm(builder, "llvm.x86.avx2.psign.b", BYTES, x[0], weights[0])
     else:
         signed = builder.select(is_negative, builder.neg(x[0]), x[0])
     return _by_pairs(builder, total, [sizes], [signed])
@@ -102,39 +104,39 @@ def _by_shorts(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> An
 
     operands = evens_and_odds(weights[0], _SHORTS), evens_and_odds(x[0], _SHORTS)
     pairs = builder.add(*map(builder.mul, *operands))
-    return builder.add(total, builder.add(*evens_and_odds(pairs, _WORDS)))
+    return builder.add(total, builder.add(*evens_and_odds(pairs, WORDS)))
 
 
 def looked_up(builder: Any, words: Any, table: list[int]) -> Any:
     """Emit the words with each byte, which is below 16, replaced by that entry of the table."""
 
     def register(indices: Any) -> Any:
-        entries = _BYTES(table * (target.LANES // 4))
+        entries = BYTES(table * (target.LANES // 4))
         if _X86:
-            return _x86(builder, "pshufb", _BYTES, entries, indices)
+            return _x86(builder, "pshufb", BYTES, entries, indices)
         if target.IS_ARM:
-            return call_llvm(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, entries, indices)
-        choices = [_BYTES(entry) for entry in table]
+            return call_llvm(builder, "llvm.aarch64.neon.tbl1.v16i8", BYTES, entries, indices)
+        choices = [BYTES(entry) for entry in table]
         for bit in 1, 2, 4, 8:
-            is_set = builder.icmp_unsigned("!=", builder.and_(indices, _BYTES(bit)), _BYTES(0))
+            is_set = builder.icmp_unsigned("!=", builder.and_(indices, BYTES(bit)), BYTES(0))
             pairs = zip(choices[::2], choices[1::2], strict=True)
             choices = [builder.select(is_set, odd, even) for even, odd in pairs]
         return choices[0]
 
-    found = [register(builder.bitcast(each, _BYTES)) for each in _registers(builder, words)]
-    return _concatenated(builder, [builder.bitcast(each, _WORDS) for each in found])
+    found = [register(builder.bitcast(each, BYTES)) for each in registers(builder, words)]
+    return concatenated(builder, [builder.bitcast(each, WORDS) for each in found])
 
 
 def _x86(builder: Any, instruction: str, result: Any, *args: Any) -> Any:
     return call_llvm(builder, f"llvm.x86.{_X86[instruction]}", result, *args)
 
 
-def _registers(builder: Any, row: Any) -> list[Any]:
+def registers(builder: Any, row: Any) -> list[Any]:
     starts = range(0, row.type.count, target.LANES)
     return [shuffled(builder, row, range(at, at + target.LANES)) for at in starts]
 
 
-def _concatenated(builder: Any, parts: list[Any]) -> Any:
+def concatenated(builder: Any, parts: list[Any]) -> Any:
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [shuffled(builder, lower, range(2 * lower.type.count), upper) for lower, upper in pairs]

@@ -134,7 +134,7 @@ def _cast(element: str) -> Any:
     return primitive(cast)
 
 
-as_floats, as_bytes = _cast("float32"), _cast("int8")
+as_floats, as_ints, as_bytes = _cast("float32"), _cast("int32"), _cast("int8")
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:

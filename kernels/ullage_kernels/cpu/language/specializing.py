@@ -56,6 +56,13 @@ def constant(_: Any, number: Any) -> Any:
     return None
 
 
+@primitive
+def chosen(_: Any, flag: Any, if_set: Any, otherwise: Any) -> Any:
+    """One of two routines, by an attribute of `Constants`. The other is not compiled."""
+    routine = if_set if flag.literal_value else otherwise
+    return routine(flag, if_set, otherwise), lambda context, *_: context.get_dummy_value()
+
+
 class ConstantsType(types.Type):
     """A frozen dataclass that is known at compilation. Its integer and boolean attributes are literals."""
 

@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 
 from ullage_kernels.cpu.language.compiling import inlined, routine
 from ullage_kernels.cpu.language.pointers import Ints, prefetch, stack_floats
-from ullage_kernels.cpu.language.target import PANEL
+from ullage_kernels.cpu.language.target import IS_ZEN, PANEL
 from ullage_kernels.cpu.language.tiles import full
 from ullage_kernels.cpu.language.transfers import store
 from ullage_kernels.cpu.products.epilogue import write_outputs
 from ullage_kernels.cpu.products.shares import Product, Share, share_of
 from ullage_kernels.cpu.quantized.layout import Weights
 
-_BLOCK_TOKENS = 64
-_BLOCK_SIZE = _BLOCK_TOKENS * PANEL
+_FEWEST_BLOCK_TOKENS, _MOST_BLOCK_TOKENS = 64, 128
+_BLOCK_ELEMENTS = 384 * 1024  # of x, which stay in the second cache while the panels pass
+_BLOCK_SIZE = _MOST_BLOCK_TOKENS * PANEL
 _TILE_MULTIPLE = 8
-_STREAMS = 4
-_FEW_TOKENS = 4  # are bound by memory, which one core reads faster in several streams
+_FEW_TOKENS = 4  # are bound by memory, which a core other than Zen reads faster in several streams
+_STREAMS = 1 if IS_ZEN else 4
 _LINE_WORDS = 16
-_LOOKAHEAD_WORDS = 512
+_LOOKAHEAD_WORDS = 1536  # for all the streams together
 
 
 class QuantizedJob(NamedTuple):
@@ -42,9 +43,10 @@ def group_count(weights: Weights) -> int:
 
 
 @inlined
-def block_tokens(token_count: int) -> int:
+def block_tokens(token_count: int, columns: int) -> int:
     """The size of all but the last of the blocks into which one matrix's tokens are cut."""
-    block_count = -(-token_count // _BLOCK_TOKENS)
+    most = _MOST_BLOCK_TOKENS if _MOST_BLOCK_TOKENS * columns <= _BLOCK_ELEMENTS else _FEWEST_BLOCK_TOKENS
+    block_count = -(-token_count // most)
     return -(-token_count // (block_count * _TILE_MULTIPLE)) * _TILE_MULTIPLE
 
 
@@ -55,7 +57,8 @@ def multiply_part(work: tuple[QuantizedJob, Any, int], part: int, thread: int) -
     for matrix in range(job.product.matrix_count):
         share = share_of(job.product, matrix, part, parts)
         if share.begin < share.end:
-            size, stop = block_tokens(share.token_count), share.first_token + share.token_count
+            size = block_tokens(share.token_count, job.product.columns)
+            stop = share.first_token + share.token_count
             for token in range(share.first_token, stop, size):
                 _multiply_block(job, add_group, share, Block(matrix, token, min(size, stop - token)))
 
@@ -66,7 +69,7 @@ def _multiply_block(job: QuantizedJob, add_group: Any, share: Share, block: Bloc
     streams = _STREAMS if block.token_count <= _FEW_TOKENS else 1
     gap = -((share.begin - share.end) // streams)
     for first in range(share.begin, share.begin + gap):
-        count = -((first - share.end) // gap)
+        count = 1 if streams == 1 else -((first - share.end) // gap)
         for row in range(count * block.token_count):
             store(sums + row * PANEL, full(1, PANEL, 0.0))
         for group in range(group_count(weights)):
@@ -74,7 +77,7 @@ def _multiply_block(job: QuantizedJob, add_group: Any, share: Share, block: Bloc
                 panel = first + stream * gap
                 codes = weights.codes + (panel * weights.panel_words + group * weights.layout.group_words)
                 for line in range(0, weights.layout.group_words, _LINE_WORDS):
-                    prefetch(codes + (_LOOKAHEAD_WORDS + line))
+                    prefetch(codes + (_LOOKAHEAD_WORDS // streams + line))
                 add_group(job, block, panel, group, sums + stream * size)
         for stream in range(count):
             panel, finished = first + stream * gap, sums + stream * size

@@ -15,8 +15,8 @@ from ullage_kernels.cpu.quantized.layout import E2M1_ZERO, QUAD, RUN
 from ullage_kernels.formats import E2M1_MAGNITUDES, QuantizedFormat
 
 _WORDS = ir.VectorType(I32, PANEL)
+_BYTES = ir.VectorType(I8, QUAD * PANEL)
 _FLOATS = ir.VectorType(F32, PANEL)
-_EACH_BYTE = 0x0101_0101
 _E2M1_INTEGERS = [E2M1_ZERO + sign * int(2 * size) for sign in (1, -1) for size in E2M1_MAGNITUDES]
 
 
@@ -25,10 +25,10 @@ def _quad(builder: Any, format: QuantizedFormat, run: Any, index: Any) -> Any:
 
     def field(first_word: int, bits: int) -> Any:
         word = builder.add(I64(first_word), builder.udiv(index, I64(8 // bits)))
-        words = read(builder, builder.gep(run, [builder.mul(word, I64(PANEL))]), I32, PANEL)
-        places = builder.trunc(builder.mul(builder.urem(index, I64(8 // bits)), I64(bits)), I32)
-        shifted = builder.lshr(words, repeated(builder, places, PANEL))
-        return builder.and_(shifted, _WORDS((2**bits - 1) * _EACH_BYTE))
+        stored = read(builder, builder.gep(run, [builder.mul(word, I64(PANEL))]), I8, _BYTES.count)
+        places = builder.trunc(builder.mul(builder.urem(index, I64(8 // bits)), I64(bits)), I8)
+        shifted = builder.lshr(stored, repeated(builder, places, _BYTES.count))
+        return builder.bitcast(builder.and_(shifted, _BYTES(2**bits - 1)), _WORDS)
 
     if format.bits == 8:
         return field(0, 8)
@@ -57,7 +57,7 @@ def load_quads(_: Any, constants: Any, panel: Any, group: Any) -> Any:
         for quad in range(layout.quads):
             later_run = builder.gep(run, [I64(quad // 8 * format.bits * PANEL)])
             row = _quad(builder, format, later_run, builder.or_(index, I64(quad % 8)))
-            rows.append(builder.xor(row, _WORDS(0x80 * _EACH_BYTE)) if layout.is_signed else row)
+            rows.append(builder.xor(row, _WORDS(0x8080_8080)) if layout.is_signed else row)
         return joined(builder, rows)
 
     return tile(constants, panel, types.int64), emit

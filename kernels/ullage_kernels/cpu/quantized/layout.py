@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ullage_kernels.cpu.language.dots import TAKES_UNSIGNED
 from ullage_kernels.cpu.language.pointers import Bytes, Ints
 from ullage_kernels.cpu.language.specializing import Constants
-from ullage_kernels.cpu.language.target import PANEL
+from ullage_kernels.cpu.language.target import HAS_VNNI, IS_ZEN, PANEL
 from ullage_kernels.cpu.products.panels import HALF
 from ullage_kernels.formats import Factor, QuantizedFormat
 from ullage_kernels.row_major import padded_columns
@@ -28,7 +28,8 @@ QUAD = 4
 RUN = 32
 MOST_FACTORS = 5
 E2M1_ZERO = 12  # twice an e2m1 value, plus this, is a whole number from 0 to 24
-_LARGEST_GROUP = 128
+_LARGEST_ROUNDED_GROUP = 128
+_LARGEST_DECODED_GROUP = 64
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,16 @@ class Layout:
         return (self.format.zero if isinstance(self.format.zero, int) else 0) - 128 * self.is_signed
 
     @property
+    def largest_input(self) -> int:
+        """x is rounded to this and its negative at most. With narrow codes, x plus a code fits in a byte."""
+        return 127 if self.bits > 5 else 128 - 2 ** (self.bits - 1)
+
+    @property
+    def pairs(self) -> bool:
+        """Several tokens are multiplied by Winograd's method."""
+        return IS_ZEN and HAS_VNNI and self.bits <= 5 and self.group >= RUN
+
+    @property
     def has_offsets(self) -> bool:
         """What a code of 0 stands for is not a fixed multiple of the scale."""
         return isinstance(self.format.zero, Factor) or bool(self.format.minimums)
@@ -81,13 +92,17 @@ class Layout:
         return self.group * self.format.bits * PANEL // RUN
 
     @property
+    def group_values(self) -> int:
+        return self.group * PANEL
+
+    @property
     def quads(self) -> int:
         return self.group // QUAD
 
     @property
     def record_words(self) -> int:
-        """The size of a group of x once it is rounded: its quads, its scale and its sum."""
-        return self.quads + 2
+        """The size of a group of x once it is rounded: see `rounding`."""
+        return self.quads + 2 + self.pairs
 
     def is_shared(self, factor: Factor) -> bool:
         return self.shares_rows and factor.rows > 1
@@ -109,6 +124,8 @@ def layout_of(format: QuantizedFormat, columns: int, gate_count: int, may_round:
     finest = format.scales[0].columns
     is_uneven = format.indexed_groups and format.indexed_groups * finest != columns
     rounds = may_round and format.codes != "e4m3" and not is_uneven
-    group = math.gcd(finest, padded_columns(columns), _LARGEST_GROUP if rounds else RUN)
+    group = math.gcd(
+        finest, padded_columns(columns), _LARGEST_ROUNDED_GROUP if rounds else _LARGEST_DECODED_GROUP
+    )
     is_shared = any(factor.rows > 1 for factor in format.factors) and gate_count % HALF == 0
     return Layout(format, rounds, group, is_shared)

@@ -1,13 +1,19 @@
 """Rounds x to 8 bits, in the groups in which it will be multiplied.
 
-A group becomes a record: its integers, from -127 to 127; the float that 1 stands for, which is not finite
-unless the whole group is; and a term for the weights' zeros. With offsets that is the group's sum, as a
-float. Otherwise it is an integer: the dot product that codes of zero would give, negated.
+A group becomes a record of 32-bit words:
+
+1. Its integers, a quad to a word.
+2. The float that 1 stands for, which is not finite unless the whole group is.
+3. With offsets, the group's sum as a float. Otherwise the integer from which a dot product starts, which
+   takes away the codes' zero.
+4. If the layout pairs quads, the integer from which a dot product by `winograd` starts.
 
 A block's records are `[groups, tokens]`, which is the order in which a product reads them.
 """
 
-from ullage_kernels.cpu.functions import ROUNDER
+from numba import float32
+
+from ullage_kernels.cpu.functions import ROUNDER, ROUNDER_BITS
 from ullage_kernels.cpu.language.compiling import inlined, routine
 from ullage_kernels.cpu.language.pointers import Floats, Ints, as_bytes, as_floats, stack_floats
 from ullage_kernels.cpu.language.tiles import bits_of, fma, lane_max_magnitude, lane_sum
@@ -15,9 +21,9 @@ from ullage_kernels.cpu.language.transfers import load, store
 from ullage_kernels.cpu.products.shares import first_token
 from ullage_kernels.cpu.quantized.blocks import Block, QuantizedJob, block_tokens, group_count
 from ullage_kernels.cpu.quantized.layout import Layout
+from ullage_kernels.cpu.quantized.winograd import input_excess
 
 ROUNDED_PER_TASK = 8
-_ROUNDER_BITS = 0x4B40_0000
 
 
 @inlined
@@ -32,7 +38,7 @@ def round_tokens(job: QuantizedJob, task: int, thread: int) -> None:
     for matrix in range(job.product.matrix_count):
         first, stop = first_token(job.product, matrix), first_token(job.product, matrix + 1)
         for token in range(max(first, low), min(stop, high)):
-            size = block_tokens(stop - first)
+            size = block_tokens(stop - first, job.product.columns)
             start = token - (token - first) % size
             _round_token(job, Block(matrix, start, min(size, stop - start)), token)
 
@@ -61,11 +67,15 @@ def _round_token(job: QuantizedJob, block: Block, token: int) -> None:
 def _round_group(layout: Layout, x: Floats, record: Ints) -> None:
     values = load(x, layout.group)
     highest = lane_max_magnitude(values)
-    integers = bits_of(fma(values, 127 / max(highest, 1e-30), ROUNDER)) - _ROUNDER_BITS
+    steps = float32(layout.largest_input) / max(highest, float32(1e-30))
+    integers = bits_of(fma(values, steps, ROUNDER)) - ROUNDER_BITS
     store(as_bytes(record), integers)
-    scale = highest * (1 / 127)
+    scale, total = highest * float32(1 / layout.largest_input), lane_sum(integers)
     as_floats(record)[layout.quads] = scale
+    zeros = 0 if layout.has_offsets else layout.zero * total
     if layout.has_offsets:
-        as_floats(record)[layout.quads + 1] = scale * lane_sum(integers)
+        as_floats(record)[layout.quads + 1] = scale * float32(total)
     else:
-        record[layout.quads + 1] = -layout.zero * lane_sum(integers)
+        record[layout.quads + 1] = -zeros
+    if layout.pairs:
+        record[layout.quads + 2] = ROUNDER_BITS - zeros - lane_sum(input_excess(layout, integers))
