@@ -22,6 +22,8 @@ class MatrixFormats:
     floats: torch.dtype
     setting: str | None = None
     stored: StoredQuantization | None = None
+    # The last feed-forward's errors reach the logits undamped, so at load it gets the head's format.
+    before_head: bool = False
 
     @property
     def method(self) -> str | None:
@@ -37,7 +39,10 @@ class MatrixFormats:
         """For a matrix that comes in floats. Beside quantised ones it stays so."""
         if self.stored or self.setting is None:
             return self.floats
-        return _AT_LOAD[self.setting][role != "layer"] or self.floats
+        layers, vocabulary = _AT_LOAD[self.setting]
+        if role != "layer":
+            return vocabulary or self.floats
+        return vocabulary if vocabulary and self.before_head else layers
 
     def of_parts(
         self, layouts: Sequence[Sequence[LinearSlice]], roots: Sequence[str], role: MatrixRole = "layer"

@@ -14,7 +14,7 @@ from ullage.config.quantization import StoredQuantization
 from ullage.messages.errors import LoadError
 from ullage.messages.progress import ByteProgress
 from ullage.models.checkpoints.mapped_file import MappedFile
-from ullage.models.checkpoints.quantized.packing import Packing, Part, StoredMatrix
+from ullage.models.checkpoints.quantized.packing import ACTIVATION_PARTS, Packing, Part, StoredMatrix
 from ullage.models.checkpoints.quantized.registry import packing_of
 from ullage.models.checkpoints.weight_file import FLOAT_BYTES, StoredTensor
 from ullage_kernels.formats import MatrixFormat, QuantizedFormat
@@ -133,12 +133,13 @@ class WeightFiles:
         faults = []
         if missing := {part.name for part in parts if not part.optional} - self.tensors.keys():
             faults.append(f"lack {_first_few(missing)}")
-        left_over = self.tensors.keys() - {part.name for part in parts}
+        placed = {part.name for part in parts}
+        left_over = (name for name in self.tensors.keys() - placed if not name.endswith(ACTIVATION_PARTS))
         if extra := {name for name in left_over if not any(fnmatchcase(name, glob) for glob in unused)}:
             faults.append(f"hold {_first_few(extra)}, for which the model has no place")
         if faults:
             raise LoadError(
-                f"The weights in {self.folder} {', and '.join(faults)}. Is config.json their own?"
+                f"The weights in {self.folder} {', and '.join(faults)}. Is the config their own?"
             )
 
     def _locate(self, wanted: StoredMatrix) -> dict[str, _PartView]:
@@ -148,13 +149,13 @@ class WeightFiles:
             if stored.dtype not in part.dtypes:
                 raise LoadError(
                     f"Tensor {part.name!r} in {stored.path} is {stored.dtype}. Use a checkpoint in "
-                    f"{', '.join(part.dtypes)}, or one whose config.json says how it is quantised."
+                    f"{', '.join(part.dtypes)}, or one whose config says how it is quantised."
                 )
             if stored.shape not in part.shapes:
                 implied = " or ".join(str(list(shape)) for shape in part.shapes)
                 raise LoadError(
                     f"Tensor {part.name!r} in {stored.path} has shape {list(stored.shape)}, where "
-                    f"config.json implies {implied}. Check that they belong together."
+                    f"the config implies {implied}. Check that they belong together."
                 )
         located = {key: self.tensors[part.name] for key, part in parts.items()}
         return {key: _PartView(self._files[stored.path], stored) for key, stored in located.items()}

@@ -1,6 +1,6 @@
 """One layer of a decoder, as the parts that add to the residual in turn, each with the norms around it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -41,7 +41,9 @@ def build_layer(
         sublayer.mixer = MIXERS[type(spec.mixer)](spec.mixer, context)
     if spec.feed_forward:
         sublayer = between(spec.norms.before_feed_forward, spec.norms.after_feed_forward)
-        sublayer.feed_forward = FEED_FORWARDS[type(spec.feed_forward)](spec.feed_forward, context)
+        formats = replace(context.formats, before_head=index == len(context.spec.layers) - 1)
+        build = FEED_FORWARDS[type(spec.feed_forward)]
+        sublayer.feed_forward = build(spec.feed_forward, replace(context, formats=formats))
     if inputs:
         sublayer = between(None, "post_per_layer_input_norm")
         sublayer.feed_forward = PerLayerInputGate(inputs, index, context)
