@@ -4,12 +4,15 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
 
+from tests.images.test_encoders import assert_matches as assert_matches_with_images
 from tests.models.test_sharding import ThreadRank
 from tests.support.bare_decoder import load_decoder, oracle_logits, random_ids, run_decoder
 from tests.support.families import edit_json
@@ -28,7 +31,9 @@ from tests.support.quantized_checkpoints import (
 )
 from tests.support.quantized_exports import export
 from tests.support.tiny import TINY_VOCAB_SIZE
+from tests.support.tiny_vision import in_small_parts, save_tiny_vision
 from ullage.config.settings import Settings
+from ullage.messages.errors import LoadError
 from ullage.models.checkpoints import loader
 from ullage.models.checkpoints.opening import open_checkpoint
 from ullage_kernels.cpu.kernels import CpuKernels
@@ -302,3 +307,83 @@ def test_scales_of_the_kv_cache_are_left_unread(quantized, tmp_path):
     scales = {f"model.layers.1.self_attn.{name}": torch.tensor(0.5) for name in names}
     edit_tensors(folder, lambda tensors: tensors.update(scales))
     assert_matches(load_decoder(folder), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "internvl"])
+def test_an_image_model_matches_with_its_tower_quantised_too(tmp_path, monkeypatch, family):
+    in_small_parts(monkeypatch)
+    tiny, folder = save_tiny_vision(tmp_path / "floats", family), tmp_path / "fp8"
+    compressed("FP8", ["re:.*lm_head"])(tiny.folder, folder)
+    oracle = replace(tiny, model=unpacked_model(folder, AutoModelForImageTextToText))
+    assert_matches_with_images(oracle, ReferenceKernels, folder=folder)
+
+
+def test_the_models_dtype_is_not_that_of_its_scales(quantized, tmp_path):
+    folder = shutil.copytree(quantized("w4a16-zeros")[0], tmp_path / "mixed")
+
+    def convert(tensors):
+        for name in [name for name, tensor in tensors.items() if tensor.is_floating_point()]:
+            tensors[name] = tensors[name].to(torch.float16 if "scale" in name else torch.bfloat16)
+
+    edit_tensors(folder, convert)
+    assert open_checkpoint(Settings(model=str(folder))).stored_dtype == "bfloat16"
+
+
+def with_first(value):
+    def change(tensor):
+        tensor = tensor.clone()
+        (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).view(-1)[0] = value
+        return tensor
+
+    return change
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "change", "message"),
+    [
+        ("w4a16-zeros", "weight_scale", None, "lack .*down_proj.weight_scale"),
+        ("w4a16-zeros", "weight_zero_point", None, "lack .*down_proj.weight_zero_point"),
+        ("w4a16-zeros", "weight_packed", None, "lack .*down_proj.weight'"),
+        ("w4a16-zeros", "weight_scale", lambda old: old[:, :1], r"shape \[64, 1\].*implies \[64, 3\]"),
+        ("w4a16-zeros", "weight_packed", lambda old: old[:, :6], r"shape \[64, 6\].*implies \[64, 12\]"),
+        ("w4a16-zeros", "weight_packed", torch.Tensor.long, "is I64"),
+        ("w4a16-zeros", "weight_zero_point", torch.Tensor.char, "not 32-bit words"),
+        (
+            "w4a16-zeros",
+            "weight_scale",
+            with_first(torch.nan),
+            "down_proj.weight.* a scale is infinite or not",
+        ),
+        ("w4a16-zeros", "pre_quant_scale", lambda _: torch.ones(96), "hold .*pre_quant_scale"),
+        ("w4a16-order", "weight_g_idx", with_first(3), "32 columns in each of the groups 0 to 2"),
+        ("w4a16-order", "weight_g_idx", with_first(-1), "32 columns in each"),
+        ("w4a16-order", "weight_g_idx", lambda old: old.clamp(max=1), "32 columns in each"),
+        ("w4a16-zeros", "weight_g_idx", lambda _: torch.arange(96).int() % 3, "reorders the columns"),
+        ("fp8-short-blocks", "weight", with_first(0xFF), "a weight is not a number"),
+        ("fp8-short-blocks", "weight_scale", None, "lack .*down_proj.weight_scale"),
+        ("fp8-short-blocks", "weight_scale", lambda old: old[:1], r"shape \[1, 2\].*implies \[2, 2\]"),
+        slow("mxfp4", "weight_scale", with_first(0xFF), "a scale is infinite or not"),
+        slow("modelopt-mixed", "weight_scale", with_first(0x7F), "a scale is infinite or not"),
+        slow("modelopt-mixed", "weight_scale_2", None, "lack .*down_proj.weight_scale_2"),
+        slow("gptq", "qzeros", with_first(0), "says that it is symmetric"),
+        slow("gptq", "scales", lambda old: old[:1], r"shape \[1, 64\].*implies \[3, 64\]"),
+        slow("gptq-order", "g_idx", None, "lack .*down_proj.g_idx"),
+        slow("awq", "qzeros", None, "lack .*down_proj.qzeros"),
+    ],
+)
+def test_a_damaged_matrix_is_refused_by_name(quantized, tmp_path, name, part, change, message):
+    folder = shutil.copytree(quantized(name)[0], tmp_path / name)
+    damaged = f"model.layers.0.mlp.down_proj.{part}"
+
+    def damage(tensors):
+        old = tensors.pop(damaged, None)
+        tensors.update({damaged: change(old)} if change else {})
+
+    edit_tensors(folder, damage)
+    with pytest.raises(LoadError, match=message):
+        load_decoder(folder)

@@ -1,9 +1,10 @@
-"""Checkpoints that auto-round and ModelOpt export, each with an `unpacked` folder of the same weights in floats.
+"""Checkpoints that auto-round and ModelOpt export, each with an `unpacked` folder of its weights in floats.
 
 Both libraries patch transformers, so they run in a process of their own: call `export`.
 """
 
 import copy
+import gc
 import json
 import os
 import subprocess
@@ -37,6 +38,7 @@ def auto_round(source, folder, format, reordered=False, **options):
     model = AutoModelForCausalLM.from_pretrained(source)
     tokenizer = AutoTokenizer.from_pretrained(source)
     rounder = AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **options)
+    gc.freeze()  # the library collects after every layer
     rounder.quantize()
     rounder.save_quantized(str(folder), format=format)
     if reordered:
@@ -71,11 +73,18 @@ def _unpacked(layer, stored, module):
     parts["scales"] = parts["scales"].float()
     if isinstance(layer, WQLinear_GEMM):
         return dequantize_gemm(parts["qweight"], parts["qzeros"], parts["scales"], 4, layer.group_size).T
-    layer = type(layer)(layer.bits, layer.group_size, layer.infeatures, layer.outfeatures, False)
-    for part, tensor in parts.items():
-        if tensor is not None:
-            setattr(layer, part, tensor)
-    return layer(torch.eye(layer.infeatures)).T
+
+    def run_of_outputs(first):
+        """With a `g_idx`, the layer fails if it has more outputs than inputs."""
+        count = min(layer.infeatures, layer.outfeatures - first)
+        narrow = type(layer)(layer.bits, layer.group_size, layer.infeatures, count, False)
+        narrow.qweight, narrow.scales = (parts[part][:, first:][:, :count] for part in ("qweight", "scales"))
+        narrow.qzeros = parts["qzeros"][:, first // 32 * layer.bits :][:, : count // 32 * layer.bits]
+        if parts["g_idx"] is not None:
+            narrow.g_idx = parts["g_idx"]
+        return narrow(torch.eye(layer.infeatures)).T
+
+    return torch.cat([run_of_outputs(first) for first in range(0, layer.outfeatures, layer.infeatures)])
 
 
 def modelopt(source, folder, preset, others=None):
@@ -89,6 +98,7 @@ def modelopt(source, folder, preset, others=None):
             if entry["quantizer_name"] in ("*weight_quantizer", "*input_quantizer"):
                 config["quant_cfg"].append(entry | {"quantizer_name": glob + entry["quantizer_name"]})
     model = AutoModelForCausalLM.from_pretrained(source)
+    gc.freeze()
     quantization.quantize(model, config, lambda model: model(torch.arange(3, 203)[None]))
     export_hf_checkpoint(model, export_dir=folder)
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)
