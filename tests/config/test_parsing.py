@@ -227,7 +227,7 @@ def test_harmless_vllm_settings_are_logged_as_ignored_without_their_values(caplo
     [
         ("enable_lora", "true"),
         ("pipeline_parallel_size", 2),
-        ("tokenizer", "acme/other"),
+        ("tokenizer_revision", "v2"),
         ("rope_scaling", {"rope_type": "yarn"}),
         ("logprobs_mode", "processed_logprobs"),
         ("task", "embed"),

@@ -1,7 +1,9 @@
 """Hub names, through the real client against a small hub on loopback."""
 
 import hashlib
+import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.families import edit_json
+from tests.support.gguf_files import tiny_model, write_gguf
 from ullage.config.settings import Settings
 from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.opening import open_checkpoint
@@ -20,6 +23,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub = self.server
         hub.asked.append(self.path)
+        if self.path.startswith("/api/models/acme/tiny") and not hub.failure:
+            folder = hub.commits[SECOND]
+            files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
+            return self._reply(
+                200, {}, json.dumps({"id": "acme/tiny", "sha": SECOND, "siblings": files}).encode()
+            )
         repository, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         commit = hub.refs.get(revision, revision)
@@ -50,7 +59,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(content)
+            with suppress(ConnectionError):  # a client that wants only a header hangs up
+                self.wfile.write(content)
 
     def log_message(self, *arguments):
         pass
@@ -193,3 +203,75 @@ def test_without_the_hub_what_is_cached_loads_and_the_rest_says_why(hub, monkeyp
     for settings in ({"revision": "v1"}, {"model": "acme/other"}):
         with pytest.raises(LoadError, match=f"The cache has no .*{reason}"):
             open_tiny(**settings)
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    hub.commits[SECOND] = folder = tmp_path / "published"
+    (folder / "Q8_0").mkdir(parents=True)
+    model = tiny_model()
+    write_gguf(folder / "tiny-Q4_0.gguf", model, {"": "Q4_0"})
+    write_gguf(folder / "Q8_0/tiny-Q8_0.gguf", model, {"": "Q8_0"}, split_max_tensors=12)
+    write_gguf(folder / "tiny-small.gguf", model, {"": "IQ4_NL"})
+    for name in ("tiny-Q4_0_4_4.gguf", "tiny-IQ2_XS.gguf", "mmproj-Q4_0.gguf", "config.json"):
+        (folder / name).write_text("unwanted")
+    return hub
+
+
+def cached_files(tmp_path):
+    return sorted(path.name for path in tmp_path.glob("cache/*/snapshots/**/*.*"))
+
+
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        ("acme/tiny:q4_0", ["tiny-Q4_0.gguf"]),
+        ("acme/tiny/tiny-Q4_0.gguf", ["tiny-Q4_0.gguf"]),
+        ("acme/tiny:Q8_0", ["Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_only_the_named_gguf_is_downloaded_and_then_the_cache_is_enough(gguf_hub, model, names):
+    checkpoint = open_tiny(model)
+    assert sorted(gguf_hub.downloaded) == list(checkpoint.weight_files) == names
+    assert Path(checkpoint.folder).name == SECOND
+    gguf_hub.downloaded.clear()
+    assert open_tiny(model) == checkpoint and not gguf_hub.downloaded
+    gguf_hub.failure = (503, {})
+    assert open_tiny(model) == checkpoint
+
+
+def test_a_plan_reads_only_the_header_of_a_gguf(gguf_hub, tmp_path):
+    planned = open_tiny("acme/tiny:Q8_0", with_weights=False)
+    assert cached_files(tmp_path) == []
+    loaded = open_tiny("acme/tiny:Q8_0")
+    assert (planned.decoder, planned.quantization) == (loaded.decoder, loaded.quantization)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message", "is_opened"),
+    [
+        ("acme/tiny:IQ2_XS", {}, "of type IQ2_XS, which is not supported. Use the model's Q4_K_M", False),
+        ("acme/tiny/tiny-Q4_0_4_4.gguf", {}, "of type Q4_0_4_4", False),
+        (
+            "acme/tiny:Q6_K",
+            {},
+            "no GGUF file of type Q6_K. Name one, as in acme/tiny/Q8_0/tiny-Q8_0-0",
+            False,
+        ),
+        ("acme/tiny", {"load_format": "gguf"}, "several GGUF files.*tiny-Q4_0.gguf", False),
+        ("acme/tiny/other.gguf", {}, "has no other.gguf at main", False),
+        ("acme/absent:Q4_0", {}, "Check the spelling", False),
+        ("acme/tiny:small", {}, "is in IQ4_NL, which is not supported", True),
+        ("acme/tiny:Q4_0", {"max_model_len": 9999}, "only 512 positions", True),
+    ],
+)
+def test_a_gguf_is_refused_before_it_is_downloaded(gguf_hub, tmp_path, model, settings, message, is_opened):
+    with pytest.raises(LoadError, match=message):
+        open_tiny(model, **settings)
+    assert (cached_files(tmp_path), bool(gguf_hub.downloaded)) == ([], is_opened)
+
+
+def test_a_tokenizer_from_the_hub_brings_no_weights(hub, tmp_path):
+    checkpoint = open_tiny(str(write_gguf(tmp_path / "tiny.gguf", tiny_model())), tokenizer="acme/tiny")
+    assert Path(checkpoint.tokenizer_path, "tokenizer.json").is_file()
+    assert "model.safetensors" not in hub.downloaded

@@ -65,8 +65,8 @@ def check(
         str | None,
         typer.Argument(
             metavar="[MODEL]",
-            help="Check at this model's shapes: a hub name, a folder, a config.json, a model repository or "
-            "a model.json. Reads no weights.",
+            help="Check at this model's shapes: a hub name, a folder, a GGUF file, a config.json, a model "
+            "repository or a model.json. Reads no weights.",
             show_default=False,
         ),
     ] = None,

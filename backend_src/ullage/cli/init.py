@@ -15,7 +15,7 @@ from ullage.cli.repository import DEFAULT_MODEL_NAME, repository_files, settings
 @with_setting_flags
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or existing model repository.")],
-    model: Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")],
+    model: Annotated[str, typer.Option(help="A name on the Hugging Face hub, a folder or a GGUF file.")],
     name: Annotated[str, typer.Option(help="The model's name in Triton.")] = DEFAULT_MODEL_NAME,
     *,
     overrides: dict[str, object],

@@ -1,10 +1,12 @@
 """The files of a Triton model repository that serves one model."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from ullage.config.chat_template import read_chat_template
+from ullage.config.file_names import split_gguf_type
 from ullage.config.parsing import parse_settings
 from ullage.config.settings import SETTINGS
 from ullage.config.spellings import NAME, TEMPLATE, TEXT
@@ -47,8 +49,10 @@ _METRICS_ON = 'parameters { key: "REPORT_CUSTOM_METRICS", value: { string_value:
 
 
 def settings_values(model: str, overrides: Mapping[str, object]) -> dict[str, object]:
-    """The contents of a `model.json`, checked, with a local folder named in full."""
-    values = {"model": str(Path(model).absolute()) if Path(model).is_dir() else model, **overrides}
+    """The contents of a `model.json`, checked, with local paths named in full."""
+    values = {"model": _in_full(model), **overrides}
+    if isinstance(tokenizer := values.get("tokenizer"), str):
+        values["tokenizer"] = _in_full(tokenizer)
     if values["model"] != model:
         values.setdefault("served_model_name", model)
     if template := parse_settings(values, "The command line").chat_template:
@@ -71,6 +75,11 @@ def write_files(folder: Path, files: Mapping[str, str]) -> None:
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, "utf-8")
+
+
+def _in_full(model: str) -> str:
+    is_local = model and any(map(os.path.exists, (model, split_gguf_type(model)[0])))
+    return str(Path(model).absolute()) if is_local else model
 
 
 def _typed(name: str, value: object) -> object:

@@ -47,7 +47,7 @@ def serve(
         list[str] | None,
         typer.Argument(
             metavar="[MODEL] [-- TRITON_FLAGS]",
-            help="A name on the Hugging Face hub, or a folder. What follows -- goes to tritonserver.",
+            help="A Hugging Face hub name, a folder or a GGUF file. What follows -- goes to tritonserver.",
             show_default=False,
         ),
     ] = None,

@@ -57,3 +57,5 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     sampling_defaults: dict[str, float | int]  # from the generation config, under `SamplingParams` names
     vision: VisionSpec | None = None
     quantization: StoredQuantization | None = None
+    model_type: str = ""  # as config.json has it
+    tokenizer_path: str | None = None  # a GGUF file or another folder, if the tokenizer is not in `folder`

@@ -1,4 +1,4 @@
-"""Paths outside ASCII, in a Python whose file-name encoding is ASCII.
+"""Paths in settings, which may be outside ASCII in a Python whose file-name encoding is ASCII.
 
 Triton starts its stub's Python in the C locale, which fixes that encoding for good. There, the os module
 takes and gives each non-ASCII byte as a lone surrogate, while msgpack, logs and Rust libraries take only real
@@ -12,6 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _ESCAPED_BYTES = re.compile("[\udc80-\udcff]+")
+_GGUF_TYPE = re.compile(r"(.+):([\w-]+)", re.ASCII)
+
+
+def split_gguf_type(model: str) -> tuple[str, str | None]:
+    """`folder:Q4_K_M` and `owner/name:Q4_K_M` name the GGUF file of that type."""
+    found = _GGUF_TYPE.fullmatch(model)
+    return (found[1], found[2]) if found else (model, None)
 
 
 def to_os_path(text: str) -> str:

@@ -54,6 +54,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
 
     qkv_names: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
     fused_by_kv_head: bool = False  # a fused tensor has each KV head's queries, key and value together
+    adjacent_pairs: bool = False  # the checkpoint's rope turns elements 2i and 2i + 1 of a head together
     sinks_name: str = "self_attn.sinks"
     qk_norm_names: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     output_name: str = "self_attn.o_proj"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ullage.config import vllm_settings
-from ullage.config.file_names import from_os_path, to_os_path
+from ullage.config.file_names import from_os_path, split_gguf_type, to_os_path
 from ullage.config.json_file import read_json_object
 from ullage.config.settings import (
     SETTINGS,
@@ -43,9 +43,9 @@ def read_values(path: Path) -> dict[str, object]:
     except ValueError as error:
         raise SettingsError(str(error)) from None
     values = _with_plain_keys(written, str(path))
-    if isinstance(model := values.get("model"), str) and (folder := _path_near(path, model.strip())):
-        if values.get("tokenizer") == model:
-            values["tokenizer"] = folder
+    if isinstance(tokenizer := values.get("tokenizer"), str):
+        values["tokenizer"] = _model_near(path, tokenizer.strip()) or tokenizer
+    if isinstance(model := values.get("model"), str) and (folder := _model_near(path, model.strip())):
         if _is_unset(values.get("served_model_name") or None):
             values["served_model_name"] = model.strip()
         values["model"] = folder
@@ -76,6 +76,8 @@ def parse_settings(values: Mapping[str, object], source: str) -> Settings:
             )
     if "model" not in given:
         problems.append('model is missing. Give a hub name or a folder, such as "Qwen/Qwen3-0.6B".')
+    if fields.get("tokenizer") == fields["model"]:
+        del fields["tokenizer"]
     settings = Settings(**fields)
     problems += _contradictions(settings)
     if len(problems) > 1:
@@ -95,9 +97,17 @@ def ignored_keys(values: Mapping[str, object]) -> list[str]:
         if not _is_unset(value)
         and (
             key in vllm_settings.IGNORED
+            or (key == "tokenizer" and value == values.get("model"))
             or (key in vllm_settings.UNSUPPORTED and vllm_settings.does_nothing(key, values))
         )
     ]
+
+
+def _model_near(path: Path, model: str) -> str | None:
+    folder, gguf_type = split_gguf_type(model)
+    if gguf_type and (found := _path_near(path, folder)):
+        return f"{found}:{gguf_type}"
+    return _path_near(path, model)
 
 
 def _path_near(path: Path, name: str) -> str | None:
@@ -107,10 +117,14 @@ def _path_near(path: Path, name: str) -> str | None:
     try:
         places = (base / to_os_path(name) for base in (version_folder, version_folder.parent))
         found = [place for place in places if place.exists()]
-        found.sort(key=lambda place: not (place / "config.json").exists())
+        found.sort(key=lambda place: not (place / "config.json").exists() and not any(place.glob("*.gguf")))
+        # A link to a GGUF file keeps its own name, by which the other parts of a split one are found.
+        found = [
+            each.parent.resolve() / each.name if each.suffix == ".gguf" else each.resolve() for each in found
+        ]
     except (OSError, UnicodeError):  # not a possible path, or out of bounds for this user
         return None
-    return from_os_path(str(found[0].resolve())) if found else None
+    return from_os_path(str(found[0])) if found else None
 
 
 def _with_plain_keys(values: Mapping[str, object], source: str) -> dict[str, object]:

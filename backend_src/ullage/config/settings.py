@@ -40,7 +40,7 @@ class Setting:
     details: str = ""  # the rest of the manual's entry, in Markdown
 
 
-LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
+LoadFormat = Literal["auto", "safetensors", "pt", "gguf", "dummy"]
 GenerationConfig = Literal["auto", "vllm"]
 Device = Literal["auto", "cpu", "cuda"]
 FloatType = Literal["auto", "float32", "float16", "bfloat16"]
@@ -118,14 +118,23 @@ class Settings(Struct, frozen=True, kw_only=True):
         str,
         Setting(
             TEXT,
-            "A hub name or a folder.",
+            "A hub name, a folder or a GGUF file.",
             "A path is absolute, or relative to `model.json` or to the model's own folder. "
+            "A GGUF file on the hub is `owner/name:Q4_K_M` or `owner/name/file.gguf`. "
             "See [Models](models.md).",
         ),
     ]
     revision: Annotated[
         str | None,
         Setting(TEXT, "A branch, tag or commit on the hub.", "`main` if unset. A folder has no revisions."),
+    ] = None
+    tokenizer: Annotated[
+        str | None,
+        Setting(
+            or_off(TEXT),
+            "A hub name or a folder whose tokenizer and chat template replace the model's own.",
+            "For a GGUF file whose own are refused or out of date. A hub name is read at `main`.",
+        ),
     ] = None
     download_dir: Annotated[
         str | None,
@@ -148,7 +157,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         Setting(
             _LOAD_FORMATS,
             "Which weight files to read; dummy makes random weights.",
-            "`pt` is `pytorch_model*.bin`, and `auto` prefers safetensors.",
+            "`pt` is `pytorch_model*.bin`, and `auto` prefers safetensors, then `pt`, then a GGUF file.",
         ),
     ] = "auto"
     generation_config: Annotated[

@@ -68,14 +68,13 @@ _IN_CONFIG = "put the change in a local copy of the model's config.json"
 _ONE_HOST = "use tensor_parallel_size to spread a model over one machine's devices"
 _MERGE = "merge the adapter into the model's weights and serve those"
 _GENERATION_ONLY = "only text generation is served"
-_OWN_TOKENIZER = "the tokenizer is read from the model's own files"
 _NO_PLUGINS = "vLLM's plug-ins do not run here"
 
 # Arguments that change results or the model's layout. Each has the values at which it does nothing, besides
 # null, false and empty, and the remedy.
 UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = {
     "additional_config": ((), _NO_PLUGINS),
-    "config_format": (("auto", "hf"), "use the model in transformers' format"),
+    "config_format": (("auto", "hf", "gguf"), "use the model in transformers' format or in GGUF"),
     "convert": (("auto", "none"), _GENERATION_ONLY),
     "data_parallel_size": (("1",), "run more replicas"),
     "decode_context_parallel_size": (("1",), _ONE_HOST),
@@ -124,22 +123,19 @@ UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = {
     "skip_tokenizer_init": ((), "the tokenizer is always loaded, and token ids are accepted too"),
     "structured_outputs_config": ((), "structured output always runs on llguidance, with its defaults"),
     "task": (("auto", "generate"), _GENERATION_ONLY),
-    "tokenizer": ((), _OWN_TOKENIZER),
-    "tokenizer_mode": (("auto", "hf", "slow"), _OWN_TOKENIZER),
-    "tokenizer_revision": ((), _OWN_TOKENIZER),
+    "tokenizer_mode": (("auto", "hf", "slow"), "the kind of tokenizer is found from its files"),
+    "tokenizer_revision": ((), "download that revision, and give its folder as tokenizer"),
     "tokens_only": ((), "the tokenizer is always loaded, and token ids are accepted too"),
     "watermark_config": ((), "replies are never watermarked"),
     "worker_cls": (("auto",), _NO_PLUGINS),
     "worker_extension_cls": ((), _NO_PLUGINS),
 }
 
-_SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
-
 
 def does_nothing(key: str, values: Mapping[str, object]) -> bool:
     """Whether an unsupported setting asks only for what happens anyway."""
-    if key in _SAME_AS and values[key] == values.get(_SAME_AS[key]):
-        return True
+    if key == "tokenizer_revision" and values[key] == values.get("revision"):
+        return values.get("tokenizer") in (None, values.get("model"))
     if key == "enable_reasoning" and not is_off(values.get("reasoning_parser")):
         return True  # older versions of vLLM needed both
     if key == "structured_outputs_config" and isinstance(options := values[key], Mapping):

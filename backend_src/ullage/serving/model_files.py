@@ -49,7 +49,13 @@ def _open_checkpoint(settings: Settings) -> Checkpoint:
     if from_os_path(cache) != cache:
         # Xet's Rust client takes no path with surrogates, and a plain HTTP download does.
         hub_constants.HF_HUB_DISABLE_XET = True
+    tokenizer = settings.tokenizer and to_os_path(settings.tokenizer)
     checkpoint = open_checkpoint(
-        replace(settings, model=to_os_path(settings.model), download_dir=download_dir)
+        replace(settings, model=to_os_path(settings.model), tokenizer=tokenizer, download_dir=download_dir)
     )
-    return replace(checkpoint, folder=from_os_path(checkpoint.folder))
+    return replace(
+        checkpoint,
+        folder=from_os_path(checkpoint.folder),
+        weight_files=tuple(map(from_os_path, checkpoint.weight_files)),
+        tokenizer_path=checkpoint.tokenizer_path and from_os_path(checkpoint.tokenizer_path),
+    )

@@ -1,11 +1,7 @@
 """Finds how a model marks its thoughts and calls, from its own files and the settings."""
 
-from pathlib import Path
-
 from msgspec.structs import replace
 
-from ullage.config.file_names import to_os_path
-from ullage.models.checkpoints.opening import read_model_json
 from ullage.serving.admission.chat_template import chat_template
 from ullage.serving.model_files import ModelFiles
 from ullage_protocol.replies.call_formats import find_call_format, native_call_format
@@ -23,8 +19,8 @@ _THOUGHTS_IN_CONTENT = frozenset(
 
 def find_reply_format(model: ModelFiles) -> ReplyFormat:
     settings, tokenizer = model.start.settings, model.tokenizer
-    config = read_model_json(Path(to_os_path(model.start.checkpoint.folder), "config.json"))
-    splits = settings.reasoning_parser is not None or config.get("model_type") not in _THOUGHTS_IN_CONTENT
+    model_type = model.start.checkpoint.model_type
+    splits = settings.reasoning_parser is not None or model_type not in _THOUGHTS_IN_CONTENT
     template, added_tokens = chat_template(tokenizer) or "", tokenizer.pretrained.get_added_vocab()
     thoughts = find_thought_format(settings.reasoning_parser or "auto", template, added_tokens)
     found = ReplyFormat(

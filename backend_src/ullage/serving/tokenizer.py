@@ -23,10 +23,29 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> "Tokenizer":
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
+    path = checkpoint.tokenizer_path or checkpoint.folder
+    pretrained, turn_end_ids = (
+        _read_folder(path) if Path(to_os_path(path)).is_dir() else (_read_gguf(path), ())
+    )
+    return Tokenizer(pretrained, checkpoint.decoder.vocab_size, checkpoint.eos_token_ids + turn_end_ids)
+
+
+def _read_gguf(path: str) -> Any:
+    from ullage.serving.tokenizer_files.gguf_tokenizer import read_gguf_tokenizer  # imports transformers
+
+    try:
+        return read_gguf_tokenizer(Path(to_os_path(path)))
+    except Exception as error:  # tokenizers raises a bare Exception for merges that its vocabulary lacks
+        raise LoadError(
+            f"No usable tokenizer in {path} ({error}). Set tokenizer to the hub name or the folder of the "
+            "original model."
+        ) from error
+
+
+def _read_folder(folder: str) -> tuple[Any, tuple[int, ...]]:
     from ullage.serving.tokenizer_files.reading import read_tokenizer  # which imports transformers
 
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
-    folder = checkpoint.folder
     try:
         # transformers gives the path both to the os module and to Rust, which agree only on ASCII.
         with nullcontext(folder) if folder.isascii() else folder_alias(to_os_path(folder)) as path:
@@ -36,7 +55,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> "Tokenizer":
         raise LoadError(f"No usable tokenizer in {folder} ({error}). Add its tokenizer.json.") from error
     if backend.get_vocab_size(with_added_tokens=False) <= len(pretrained.all_special_ids):
         raise LoadError(f"The tokenizer in {folder} has no vocabulary. Add its tokenizer.json.")
-    return Tokenizer(pretrained, checkpoint.decoder.vocab_size, checkpoint.eos_token_ids + turn_end_ids)
+    return pretrained, turn_end_ids
 
 
 class Tokenizer:

@@ -1,4 +1,4 @@
-"""A weight file as safetensors or `torch.load` maps it, read without its pages piling up in this process.
+"""A weight file in safetensors, GGUF or torch's format, read without its pages piling up in this process.
 
 A mapped page counts as the process's memory from its first touch, so pages are dropped as soon as they are
 copied. The `pread` backend of safetensors is no way round that: it reads a whole tensor for every slice.
@@ -21,6 +21,7 @@ from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.weight_file import (
     StoredTensor,
     check_torch_archive,
+    is_gguf,
     list_safetensors,
     not_plain_tensors,
     unreadable,
@@ -40,13 +41,19 @@ class MappedFile:
         self._path = path
         self._version = self._current_version()
         self._get_tensor: Callable[[str], Tensor] | None = None
+        self._open: Callable[[], Callable[[str], Tensor]]
         self._addresses = range(0)
         if path.suffix == ".safetensors":
-            self.tensors = list_safetensors(path)
+            self._open, self.tensors = self._open_safetensors, list_safetensors(path)
+        elif is_gguf(path):
+            from ullage.models.checkpoints.gguf.mapping import GgufMapping  # which imports the gguf library
+
+            mapping = GgufMapping(path)
+            self._open, self.tensors = mapping.open, mapping.tensors
         else:
             check_torch_archive(path)
             state = self._unpickle()
-            self._get_tensor = state.__getitem__
+            self._open, self._get_tensor = lambda: self._unpickle().__getitem__, state.__getitem__
             self.tensors = [
                 StoredTensor(name, path, position, str(view.dtype).removeprefix("torch."), tuple(view.shape))
                 for position, (name, view) in enumerate(state.items())
@@ -57,8 +64,7 @@ class MappedFile:
         self._check_unchanged()
         try:
             if self._get_tensor is None:
-                is_pickle = self._path.suffix != ".safetensors"
-                self._get_tensor = self._unpickle().__getitem__ if is_pickle else self._open_safetensors()
+                self._get_tensor = self._open()
             view = self._get_tensor(name)
         except (SafetensorError, OSError) as error:
             raise LoadError(f"{self._path} cannot be read: {error}.") from None

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ullage.config.checkpoint import Checkpoint, DecoderSpec
 from ullage.config.json_file import read_json_object
@@ -15,6 +16,7 @@ from ullage.config.settings import Settings
 from ullage.config.vision import TEXT_ONLY_REMEDY
 from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.generation_config import eos_token_ids, sampling_defaults
+from ullage.models.checkpoints.gguf.finding import find_gguf
 from ullage.models.checkpoints.quantized.declared import describe_quantization
 from ullage.models.checkpoints.quantized.headers import from_headers, unquantized_dtype
 from ullage.models.checkpoints.sources import Source, open_source
@@ -42,6 +44,19 @@ _IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 
 def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpoint:
     """Blocks while it downloads. Without weights it reads the config alone, which `model` may then name."""
+    gguf_files = find_gguf(settings)
+    tokenizer_folder = settings.tokenizer and with_weights and _fetch_other_tokenizer(settings)
+    if gguf_files:
+        from ullage.models.checkpoints.gguf.opening import open_gguf  # which imports the gguf library
+
+        checkpoint = open_gguf(gguf_files, settings, partial(_check_fit, settings), with_weights=with_weights)
+    else:
+        checkpoint = _open_folder(settings, with_weights=with_weights)
+    return replace(checkpoint, tokenizer_path=tokenizer_folder) if tokenizer_folder else checkpoint
+
+
+def _open_folder(settings: Settings, *, with_weights: bool) -> Checkpoint:
+    """A model in transformers' format."""
     source = open_source(settings.model, settings.revision, settings.download_dir)
     config = read_model_json(source.config_path)
     try:
@@ -56,13 +71,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
     quantization = describe_quantization(config, partial(_read_if_there, source), settings)
     if vision and settings.mm_processor_kwargs:
         vision = with_processor_options(vision, settings.mm_processor_kwargs)
-    check_rank_count(spec, settings.tensor_parallel_size)
-    _check_recurrent_layers(spec, settings)
-    if settings.max_model_len is not None and settings.max_model_len > spec.max_positions:
-        raise LoadError(
-            f"max_model_len is {settings.max_model_len}, but {settings.model} has only {spec.max_positions} "
-            "positions. Lower it, or leave it unset."
-        )
+    _check_fit(settings, spec)
 
     defaults: dict[str, float | int] = {}
     weight_files: tuple[str, ...] = ()
@@ -75,7 +84,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
         except ValueError as error:
             name = (generation_path or source.config_path).name
             raise LoadError(f"{settings.model} cannot be served. In {name}: {error}.") from None
-        has_tokenizer = _fetch_tokenizer(source)
+        has_tokenizer = bool(settings.tokenizer) or _fetch_tokenizer(source)
         if (
             vision
             and not vision.dynamic_tiles
@@ -84,8 +93,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
             raise LoadError(f"{source.absent(' or '.join(_IMAGE_SETTINGS))} {TEXT_ONLY_REMEDY}")
         if settings.load_format != "dummy":
             if not has_tokenizer:
-                usual, *others = map(" with ".join, VOCABULARIES)
-                raise source.absent(f"{usual} (or {', or '.join(others)})")
+                raise _no_vocabulary(source)
             load_format = "safetensors" if quantization else settings.load_format
             weight_files = _fetch_weights(source, _WEIGHT_FILES[load_format])
     paths = [source.folder / name for name in weight_files]
@@ -97,6 +105,7 @@ def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpo
         "weight_files": weight_files,
         "stored_dtype": _stored_dtype(config, tensors, quantized=quantization is not None),
         "quantization": from_headers(quantization, tensors) if quantization and tensors else quantization,
+        "model_type": str(config.get("model_type")),
         "decoder": spec,
         "vision": vision,
         "eos_token_ids": tuple(dict.fromkeys(eos_ids)),
@@ -113,6 +122,16 @@ def read_model_json(path: Path) -> dict[str, Any]:
         raise LoadError(str(error)) from None
 
 
+def _check_fit(settings: Settings, spec: DecoderSpec) -> None:
+    check_rank_count(spec, settings.tensor_parallel_size)
+    _check_recurrent_layers(spec, settings)
+    if settings.max_model_len is not None and settings.max_model_len > spec.max_positions:
+        raise LoadError(
+            f"max_model_len is {settings.max_model_len}, but {settings.model} has only {spec.max_positions} "
+            "positions. Lower it, or leave it unset."
+        )
+
+
 def _check_recurrent_layers(spec: DecoderSpec, settings: Settings) -> None:
     recurrent = [isinstance(layer.mixer, RecurrentSpec) for layer in spec.layers if layer.mixer]
     if all(recurrent):
@@ -126,6 +145,23 @@ def _check_recurrent_layers(spec: DecoderSpec, settings: Settings) -> None:
 
 def _read_if_there(source: Source, name: str) -> dict[str, Any] | None:
     return read_model_json(path) if (path := source.fetch(name)) else None
+
+
+def _fetch_other_tokenizer(settings: Settings) -> str:
+    name = str(settings.tokenizer)
+    try:
+        source = open_source(name, None, settings.download_dir, "tokenizer_config.json")
+        source.fetch("config.json")  # its model type may choose the tokenizer's class
+        if not _fetch_tokenizer(source):
+            raise _no_vocabulary(source)
+    except LoadError as error:
+        raise LoadError(f"tokenizer {name!r} cannot be used: {error}") from None
+    return str(source.folder)
+
+
+def _no_vocabulary(source: Source) -> LoadError:
+    usual, *others = map(" with ".join, VOCABULARIES)
+    return source.absent(f"{usual} (or {', or '.join(others)})")
 
 
 def _fetch_tokenizer(source: Source) -> bool:

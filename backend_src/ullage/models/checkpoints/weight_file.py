@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from ullage.messages.errors import LoadError
 
 FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+GGUF_MAGIC = b"GGUF"
 
 _SAFETENSORS_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -33,6 +34,17 @@ def refuse_lfs_pointer(path: Path) -> None:
         raise LoadError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
         )
+
+
+def is_gguf(path: Path) -> bool:
+    """By its start too, since Ollama and the hub's cache name files by their hashes."""
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return path.suffix.lower() == ".gguf" or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def check_weight_file(path: Path) -> None:

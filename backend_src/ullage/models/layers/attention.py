@@ -27,6 +27,8 @@ class AttentionLayer:
 
         group_count = spec.kv_head_count if spec.fused_by_kv_head else 1
         rows: list[Rows] = stored_rows(spec.qkv_names, [queries, keys, keys], group_count)
+        if spec.adjacent_pairs:
+            rows[:2] = (_pairs_apart(runs, spec.head_size) for runs in rows[:2])
         self._gate_proj: Matrix | None = None
         if spec.output_gate:
             rows[0], gate_rows = stored_rows(spec.qkv_names[:1], [queries, queries], spec.head_count)
@@ -56,6 +58,16 @@ class AttentionLayer:
             kernels.linear(x, self._gate_proj, self._gate[:token_count])
             kernels.multiply(attended, self._gate[:token_count], "sigmoid")
         kernels.linear(attended, self._output_proj, out)
+
+
+def _pairs_apart(runs: Rows, head_size: int) -> Rows:
+    """Each head's even rows and then its odd ones, since the kernels turn a head's two halves together."""
+    return [
+        (name, Shard(shard.full_size, shard.indices[head + parity : head + head_size : 2]))
+        for name, shard in runs
+        for head in range(0, shard.size, head_size)
+        for parity in (0, 1)
+    ]
 
 
 def _projections(spec: AttentionSpec) -> Literal["qkv", "qk", "q"]:

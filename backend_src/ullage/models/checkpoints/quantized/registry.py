@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from ullage.config.quantization import Scheme
+from ullage.models.checkpoints.gguf.packing import GgufPacking
 from ullage.models.checkpoints.quantized.column_major import Awq, Gptq
 from ullage.models.checkpoints.quantized.packing import Packing
 from ullage.models.checkpoints.quantized.row_major import Bytes, Fp4, Words
@@ -14,6 +15,7 @@ _PACKINGS: Mapping[str, Callable[[Scheme], Packing]] = {
     "words": Words,
     "bytes": Bytes,
     "fp4": Fp4,
+    "gguf": GgufPacking,
 }
 
 
