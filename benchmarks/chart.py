@@ -1,69 +1,70 @@
-"""The ratios as one SVG: a panel for each model, a group of bars for each workload."""
+"""One model's ratios as an SVG: a group of bars for each width, with its accuracy beside it."""
 
 import math
 from html import escape
+from pathlib import Path
 
-from benchmarks.contenders import NAMES, PAIRS
-from benchmarks.results import ModelResults, Ratio, Results, ratio
-from benchmarks.workloads import WORKLOADS
+from benchmarks.contenders import OURS
+from benchmarks.results import Ratio, Results, WidthResults, ratio
+from benchmarks.widths import WIDTHS, Width
 
-_COLOURS = dict(zip(PAIRS, ("#0072b2", "#009e73", "#e69f00"), strict=True))  # distinct to the colour-blind
-_WIDTH, _AXIS_LEFT, _AXIS_WIDTH, _BAR_HEIGHT = 780, 180, 540, 16
+_COLOURS = {"A": "#0072b2", "B": "#009e73", "C": "#e69f00"}  # distinct to the colour-blind
+_WIDTH, _AXIS_LEFT, _AXIS_WIDTH, _ACCURACY_LEFT, _BAR_HEIGHT = 780, 170, 390, 620, 18
+_TOP, _TICK = 70, 0.5
+_BOLD, _GREY = 'font-weight="bold"', 'fill="#555"'
 
-Bars = dict[tuple[str, str], Ratio]
 
+def svg(results: Results, model: str) -> str:
+    widths = results.models[model].widths
+    groups = {
+        width: bars for name, width in WIDTHS.items() if name in widths and (bars := _bars(widths[name]))
+    }
+    highest = max((bar.highest for bars in groups.values() for bar in bars.values()), default=1)
+    tick_count = math.ceil(max(highest, 1) / _TICK)
+    unit = _AXIS_WIDTH / (tick_count * _TICK)
 
-def svg(results: Results) -> str:
-    panels = {model: groups for model, found in results.models.items() if (groups := _groups(found))}
-    every_group = [bars for groups in panels.values() for bars in groups.values()]
-    top = math.ceil(max((bar.highest for bars in every_group for bar in bars.values()), default=1))
-    unit = _AXIS_WIDTH / top
+    drawn, y = [], _TOP
+    for width, bars in groups.items():
+        found = widths[width.name]
+        drawn.append(_text(16, y + 12, width.title, _BOLD))
+        y += _BAR_HEIGHT
+        for position, line in enumerate(_accuracy(width, found)):
+            drawn.append(_text(_ACCURACY_LEFT, y + 13 + position * _BAR_HEIGHT, line))
+        for name, bar in bars.items():
+            drawn.append(_text(_AXIS_LEFT - 8, y + 13, found.workloads[name].title, 'text-anchor="end"'))
+            drawn += _bar(bar, y, unit, _COLOURS[name])
+            y += _BAR_HEIGHT
+        y += 10
 
-    title = (
-        f"Tokens per second as a multiple of the peer's: {results.processor}, {results.thread_count} threads"
-    )
-    shapes = [_text(16, 26, title, 'font-weight="bold" font-size="15"')]
-    shapes.append(
-        _text(16, 46, "Bars are medians over alternating rounds; lines span the rounds.", 'fill="#555"')
-    )
-    shown = [pair for pair in PAIRS if any(pair in bars for bars in every_group)]
-    for position, (ours, peer) in enumerate(shown):
-        left = 16 + 260 * position
-        shapes.append(f'<rect x="{left}" y="60" width="12" height="12" fill="{_COLOURS[ours, peer]}"/>')
-        shapes.append(_text(left + 17, 70, f"{NAMES[ours]} ÷ {NAMES[peer]}"))
+    title = f"{Path(model).name}: tokens a second as a multiple of the fastest peer's"
+    method = "Bars are medians over alternating rounds; lines span the rounds."
+    shapes = [
+        _text(16, 26, title, f'{_BOLD} font-size="15"'),
+        _text(16, 46, f"{results.processor}, {results.thread_count} threads. {method}", _GREY),
+    ]
+    if any(widths[width.name].accuracy for width in groups):
+        shapes.append(_text(_ACCURACY_LEFT, _TOP - 4, "KL from float32", _BOLD))
+        shapes.append(_text(_ACCURACY_LEFT, _TOP + 11, "(lower is better)", _GREY))
+    for multiple in (tick * _TICK for tick in range(tick_count + 1)):
+        x = _AXIS_LEFT + multiple * unit
+        shapes.append(_line(x, _TOP, x, y, "#333" if multiple == 1 else "#ddd"))
+        shapes.append(_text(x, y + 14, f"{multiple:g}×", f'text-anchor="middle" {_GREY}'))
 
-    y = 106
-    for model, groups in panels.items():
-        shapes.append(_text(16, y, model, 'font-weight="bold"'))
-        panel_top = y = y + 10
-        drawn = []
-        for name, bars in groups.items():
-            drawn.append(
-                _text(_AXIS_LEFT - 10, y + 8 + len(bars) * _BAR_HEIGHT / 2, name, 'text-anchor="end"')
-            )
-            for pair, bar in bars.items():
-                drawn += _bar(bar, y + 4, unit, _COLOURS[pair])
-                y += _BAR_HEIGHT
-            y += 10
-        for tick in range(top + 1):
-            x = _AXIS_LEFT + tick * unit
-            shapes.append(_line(x, panel_top, x, y, "#333" if tick == 1 else "#ddd"))
-            shapes.append(_text(x, y + 14, f"{tick}×", 'text-anchor="middle" fill="#555"'))
-        shapes += drawn
-        y += 44
-
-    size = f'width="{_WIDTH}" height="{y - 16}"'
+    size = f'width="{_WIDTH}" height="{y + 28}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    return "\n".join([opening, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *shapes, *drawn, "</svg>\n"])
 
 
-def _groups(found: ModelResults) -> dict[str, Bars]:
-    groups = {}
-    for name, workload in WORKLOADS.items():
-        series = found.workloads.get(name, {})
-        if bars := {pair: bar for pair in PAIRS if (bar := ratio(series, *pair))}:
-            groups[workload.title] = bars
-    return groups
+def _bars(found: WidthResults) -> dict[str, Ratio]:
+    measured = [name for name in _COLOURS if name in found.workloads]
+    return {name: bar for name in measured if (bar := ratio(found.workloads[name].series))}
+
+
+def _accuracy(width: Width, found: WidthResults) -> list[str]:
+    return [
+        f"{'Ullage' if name == OURS else width.gguf_type}: {accuracy.mean:.3g}"
+        for name, accuracy in found.accuracy.items()
+    ]
 
 
 def _bar(bar: Ratio, y: float, unit: float, colour: str) -> list[str]:

@@ -2,47 +2,58 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.servers import API_PORT, MODEL_ID, SPARE_PORT, Launch
-from benchmarks.workloads import MAX_CONTEXT, BenchmarkError, Workload
+from benchmarks.widths import Width
+from benchmarks.workloads import BenchmarkError, Workload
 
-NAMES = {
-    "ullage": "Ullage 16-bit",
-    "ullage-int8": "Ullage int8",
-    "llama": "llama-server 16-bit",
-    "llama-q8": "llama-server Q8_0",
-    "vllm": "vLLM CPU",
-}
-# Each of ours, and a peer that it is measured against.
-PAIRS = (("ullage", "llama"), ("ullage-int8", "llama-q8"), ("ullage", "vllm"))
+OURS = "ullage"
+NAMES = {OURS: "Ullage", "ik": "ik_llama.cpp", "llama": "llama.cpp", "vllm": "vLLM"}
+
+LLAMA_SETTINGS = ("-fa on -ub 512", "-fa off -ub 512", "-fa on -ub 128", "-fa off -ub 128")
+# A mapped file's pages could be reclaimed between turns. -rtr repacks the weights, and so maps none either.
+_FIXED_FLAGS = {"llama": "--cache-ram 0 --no-mmap --offline", "ik": "--cache-ram 0 -rtr"}
 
 
-@dataclass(frozen=True)
-class Setup:
-    model: str
-    thread_count: int
+@dataclass(frozen=True, kw_only=True)
+class Peers:
+    """Where the peers are installed. One that is not takes no part."""
+
+    gguf_folder: Path
+    ik_server: Path | None
+    ik_settings: Sequence[str]  # to try
     llama_server: Path | None
+    llama_settings: Sequence[str]
     llama_preload: str
-    gguf_folder: Path | None
     vllm_python: Path | None
     vllm_preload: str
     vllm_dtype: str
 
 
-def launches(contender: str, workload: Workload, setup: Setup) -> list[Launch]:
-    """The ways to run `contender` for `workload`; none if it sits that one out."""
-    if contender == "vllm":
-        return [_vllm(setup)] if workload.name in ("A", "B", "C") else []
-    if contender.startswith("llama"):
-        weights = ("q8_0",) if contender == "llama-q8" else ("f16", "bf16")
-        return [
-            _llama(contender, kind, flash, workload, setup) for kind in weights for flash in ("on", "off")
-        ]
-    flags = ("--quantization", "int8") if contender == "ullage-int8" else ()
-    command = ullage_command(sys.executable, setup.model, setup.thread_count) + flags
-    return [Launch(contender, "defaults", command)]
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    width: Width
+    thread_count: int
+    peers: Peers
+
+
+def launches(workload: Workload, setup: Setup) -> list[list[Launch]]:
+    """For each server that takes part in `workload`, the ways to run it. Ullage is the first."""
+    command = ullage_command(sys.executable, setup.model, setup.thread_count) + setup.width.ullage_flags
+    fields, peers = [[Launch(OURS, "defaults", command)]], setup.peers
+    for contender, program, settings in (
+        ("ik", peers.ik_server, peers.ik_settings),
+        ("llama", peers.llama_server, peers.llama_settings),
+    ):
+        if program:
+            fields.append([_llama(contender, program, each, workload, setup) for each in settings])
+    if peers.vllm_python and not setup.width.quantization and workload.name in ("A", "B", "C"):
+        fields.append([_vllm(peers.vllm_python, setup)])
+    return fields
 
 
 def ullage_command(python: str, model: str, thread_count: int) -> tuple[str, ...]:
@@ -53,32 +64,29 @@ def ullage_command(python: str, model: str, thread_count: int) -> tuple[str, ...
     )
 
 
-def _llama(contender: str, weights: str, flash_attention: str, workload: Workload, setup: Setup) -> Launch:
-    if setup.llama_server is None or setup.gguf_folder is None:
-        raise BenchmarkError(f"{contender} needs --llama-server and --gguf-folder.")
-    file = setup.gguf_folder / f"{Path(setup.model).name}-{weights}.gguf"
-    if not file.is_file():
-        raise BenchmarkError(f"{file} is missing. benchmarks/README.md says how to make it.")
-    # Exactly as many slots as the workload has streams, each with its own cache and just enough of it.
+def _llama(contender: str, program: Path, settings: str, workload: Workload, setup: Setup) -> Launch:
+    if not program.is_file():
+        raise BenchmarkError(f"{program} is missing. benchmarks/README.md says how to get it.")
+    file = setup.width.gguf_file(setup.peers.gguf_folder, setup.model)
+    # Exactly as many slots as the workload has streams, each with just enough cache.
     slots, shape = workload.shape.concurrency, workload.shape
-    context = MAX_CONTEXT if slots == 1 else slots * (shape.input_tokens + shape.output_tokens + 64)
-    command = [str(setup.llama_server), "-m", str(file), "--alias", MODEL_ID, "-fa", flash_attention]
-    command += ["-t", str(setup.thread_count), "-np", str(slots), "-c", str(context), "--cache-ram", "0"]
-    command += ["--offline", "--host", "127.0.0.1", "--port", API_PORT]
-    settings = f"{weights.upper()}, -fa {flash_attention}, -np {slots}"
-    return Launch(contender, settings, tuple(command), (("LD_PRELOAD", setup.llama_preload),))
+    context = slots * (shape.input_tokens + shape.output_tokens + 64)
+    command = [str(program), "-m", str(file), "--alias", MODEL_ID, "--host", "127.0.0.1", "--port", API_PORT]
+    command += ["-t", str(setup.thread_count), "-np", str(slots), "-c", str(context)]
+    command += f"{_FIXED_FLAGS[contender]} {settings}".split()
+    preload = setup.peers.llama_preload if contender == "llama" else ""
+    return Launch(contender, settings, tuple(command), (("LD_PRELOAD", preload),))
 
 
-def _vllm(setup: Setup) -> Launch:
-    if setup.vllm_python is None:
-        raise BenchmarkError("vllm needs --vllm-python.")
-    command = [str(setup.vllm_python), "-m", "vllm.entrypoints.openai.api_server", "--model", setup.model]
-    command += ["--served-model-name", MODEL_ID, "--dtype", setup.vllm_dtype, "--max-model-len", "4096"]
+def _vllm(python: Path, setup: Setup) -> Launch:
+    dtype = setup.peers.vllm_dtype
+    command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", setup.model]
+    command += ["--served-model-name", MODEL_ID, "--dtype", dtype, "--max-model-len", "4096"]
     command += ["--kv-cache-memory-bytes", str(1 << 30), "--host", "127.0.0.1", "--port", API_PORT]
     cores = sorted(os.sched_getaffinity(0))[: setup.thread_count]
     environment = {
-        "LD_PRELOAD": setup.vllm_preload,
-        "PATH": f"{setup.vllm_python.parent}:{os.environ['PATH']}",  # its compiler step looks for ninja
+        "LD_PRELOAD": setup.peers.vllm_preload,
+        "PATH": f"{python.parent}:{os.environ['PATH']}",  # its compiler step looks for ninja
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -86,4 +94,4 @@ def _vllm(setup: Setup) -> Launch:
         "VLLM_LOOPBACK_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    return Launch("vllm", setup.vllm_dtype, tuple(command), tuple(environment.items()))
+    return Launch("vllm", dtype, tuple(command), tuple(environment.items()))

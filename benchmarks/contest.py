@@ -1,11 +1,11 @@
-"""One model's comparison: choose each peer's settings, then let the servers take turns."""
+"""One model's comparison at one width: choose each peer's settings, then let the servers take turns."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from benchmarks.contenders import NAMES, Setup, launches
-from benchmarks.results import ModelResults, Results, Series, Start, Trial
+from benchmarks.contenders import NAMES, OURS, Setup, launches
+from benchmarks.results import Limits, Rounds, Series, WidthResults
 from benchmarks.servers import MODEL_ID, Fleet, Launch
 from benchmarks.workloads import BenchmarkError, Shape, Workload, run_shape
 from ullage_client.load.targets import Trace
@@ -13,46 +13,49 @@ from ullage_client.load.targets import Trace
 _WARM_UP = Shape(16, 4)
 # vLLM's processes spin for a second after their last message, which would slow whoever came next.
 _VLLM_SPIN_SECONDS = 1.2
-# These start one at a time, so that their start can be timed. The others start together.
-_TIMED_ALONE = ("ullage", "llama", "llama-q8")
+_OUTPACED_SHARE = 2 / 3  # of the fastest peer's figure. The slowest peer's turns would take most of a run
+
+
+def _retire_outpaced(series: dict[str, Series]) -> None:
+    peers = [each for name, each in series.items() if name != OURS and each.tokens_per_second]
+    for each in peers:
+        fastest = max(peer.tokens_per_second[0] for peer in peers)
+        each.outpaced = each.tokens_per_second[0] < _OUTPACED_SHARE * fastest
 
 
 class Contest:
-    def __init__(self, setup: Setup, fleet: Fleet, results: Results, report: Callable[[str], None]) -> None:
-        """`report` is called with a line whenever `results` has grown."""
+    def __init__(
+        self, setup: Setup, fleet: Fleet, found: WidthResults, report: Callable[[str], None]
+    ) -> None:
+        """`report` is called with a line whenever `found` has grown."""
         self._setup = setup
         self._fleet = fleet
-        self._results = results
-        self._found = results.models.setdefault(setup.model, ModelResults())
+        self._found = found
         self._report = report
-        self._chosen: dict[str, list[Launch]] = {}  # by workload
 
-    def prepare(self, contenders: list[str], workloads: list[Workload]) -> None:
-        trial_runs: dict[tuple[Launch, Shape], list[Trace]] = {}
-        for workload in workloads:
-            fields = [launches(contender, workload, self._setup) for contender in contenders]
-            self._chosen[workload.name] = [self._best(each, workload, trial_runs) for each in fields if each]
-        self._fleet.keep_only([])
+    def choose_settings(self, workload: Workload) -> list[Launch]:
+        """Each server at its best. A trial that is in the results already is not repeated."""
+        return [self._best(field, workload) for field in launches(workload, self._setup)]
 
-        needed = [launch for chosen in self._chosen.values() for launch in chosen]
-        firsts = {launch.contender: launch for launch in reversed(needed)}
-        groups = [[firsts[name]] for name in _TIMED_ALONE if name in firsts]
-        groups.append([launch for name, launch in firsts.items() if name not in _TIMED_ALONE])
-        for group in groups:
-            for launch, seconds in self._start(group).items():
-                self._found.starts[launch.contender] = Start(seconds, alone=len(group) == 1)
-                self._report(f"{NAMES[launch.contender]} first answered after {seconds:.1f} s")
-        self._start(needed)
-
-    def run(self, workload: Workload, round_count: int, budget_seconds: float) -> None:
-        order = list(self._chosen[workload.name])
+    def run(self, workload: Workload, limits: Limits | None, round_count: int, budget_seconds: float) -> None:
+        order = self.choose_settings(workload)
+        self._fleet.keep_only(order)
         series = {launch.contender: Series(launch.settings) for launch in order}
-        self._found.workloads[workload.name] = series
+        self._found.workloads[workload.name] = Rounds(workload.title, limits, series)
+        for launch in order:
+            try:
+                if seconds := self._start(launch):
+                    self._found.first_answer_seconds[launch.contender] = seconds
+                    self._report(f"{NAMES[launch.contender]} first answered after {seconds:.1f} s")
+            except BenchmarkError as error:
+                series[launch.contender].error = str(error)
+                self._report(f"{NAMES[launch.contender]} did not start: {error}")
+
         timed_seconds = 0.0
         for number in range(1, round_count + 1):
             for launch in order:
                 own = series[launch.contender]
-                if own.error:
+                if own.error or own.outpaced:
                     continue
                 try:
                     rate, seconds = self._turn(launch, workload, number)
@@ -64,6 +67,8 @@ class Contest:
                     time.sleep(_VLLM_SPIN_SECONDS)
                 outcome = own.error or f"{own.tokens_per_second[-1]:.1f} tokens/s"
                 self._report(f"{workload.name}, round {number}, {NAMES[launch.contender]}: {outcome}")
+            if number == 1:
+                _retire_outpaced(series)
             order.reverse()  # so that a steady drift favours nobody
             if timed_seconds * (number + 1) / number > budget_seconds:
                 return
@@ -73,35 +78,27 @@ class Contest:
         self._found.idle_core_shares |= shares
         self._report("Idle: " + ", ".join(f"{NAMES[name]} {share:.1%}" for name, share in shares.items()))
 
-    def _start(self, group: list[Launch]) -> dict[Launch, float]:
-        started = {}
-        for launch, outcome in self._fleet.start(group).items():
-            if isinstance(outcome, BenchmarkError):
-                self._report(f"{NAMES[launch.contender]} ({launch.settings}) did not start: {outcome}")
-            else:
-                started[launch] = outcome
-        return started
+    def _start(self, launch: Launch) -> float | None:
+        """The seconds to its first answer, unless it was running."""
+        outcome = self._fleet.start([launch]).get(launch)
+        if isinstance(outcome, BenchmarkError):
+            raise outcome
+        return outcome
 
-    def _best(
-        self, field: list[Launch], workload: Workload, trial_runs: dict[tuple[Launch, Shape], list[Trace]]
-    ) -> Launch:
-        """A trial that is in the results already, from an earlier model or run, is not repeated."""
+    def _best(self, field: list[Launch], workload: Workload) -> Launch:
         if len(field) == 1:
             return field[0]
-        contender, trials = field[0].contender, self._results.trials.setdefault(workload.name, {})
-        if contender not in trials:
-            self._start(field)
-            rates = {}
-            for launch in field:
-                key = (launch, workload.trial)
-                if key not in trial_runs:
-                    self._ask(launch, _WARM_UP, workload, "warm-up")
-                    trial_runs[key] = self._ask(launch, workload.trial, workload, f"trial {workload.trial}")
-                rates[launch.settings] = workload.tokens_per_second(trial_runs[key])
-            trials[contender] = Trial(self._setup.model, rates)
-            listing = "; ".join(f"{settings}: {rate:.1f}" for settings, rate in rates.items())
-            self._report(f"{workload.name}, trial: {listing}")
-        return max(field, key=lambda launch: trials[contender].tokens_per_second[launch.settings])
+        rates = self._found.trials.setdefault(workload.name, {}).setdefault(field[0].contender, {})
+        for launch in field:
+            if launch.settings in rates:
+                continue
+            self._fleet.keep_only([])  # each holds its own copy of the weights
+            self._start(launch)
+            self._ask(launch, _WARM_UP, workload, "warm-up")
+            rate = workload.tokens_per_second(self._ask(launch, workload.trial, workload, "trial"))
+            rates[launch.settings] = rate
+            self._report(f"{workload.name}, trial, {NAMES[launch.contender]} {launch.settings}: {rate:.1f}")
+        return max(field, key=lambda launch: rates[launch.settings])
 
     def _turn(self, launch: Launch, workload: Workload, number: int) -> tuple[float, float]:
         """The figure, and the seconds that it took."""

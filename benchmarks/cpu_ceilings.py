@@ -1,4 +1,4 @@
-"""The processor's memory bandwidth and multiply-add rate, and a model's shares of them."""
+"""The processor's memory bandwidth and multiply-add rates, and a model's shares of them."""
 
 import statistics
 from concurrent.futures import ProcessPoolExecutor
@@ -9,6 +9,7 @@ from typing import NamedTuple
 class Ceilings(NamedTuple):
     bytes_per_second: float
     flops_per_second: float
+    int8_operations_per_second: float
 
 
 def measure_ceilings(thread_count: int) -> Ceilings:
@@ -31,6 +32,11 @@ def report_share(
 
 
 def _measure(thread_count: int) -> Ceilings:
-    from ullage_kernels.cpu.ceilings import flops_per_second, read_bytes_per_second
+    from ullage_kernels.cpu import ceilings
 
-    return Ceilings(read_bytes_per_second(thread_count), flops_per_second(thread_count))
+    measures = (
+        ceilings.read_bytes_per_second,
+        ceilings.flops_per_second,
+        ceilings.int8_operations_per_second,
+    )
+    return Ceilings(*(measure(thread_count) for measure in measures))

@@ -6,15 +6,25 @@ from typing import Any
 _ELEMENT_BYTES = 2
 
 
-def active_weight_bytes(config: Mapping[str, Any]) -> int:
+def active_weight_bytes(config: Mapping[str, Any], layer_bits: float = 16, head_bits: float = 16) -> int:
     """The matrices that one token passes through: all but the embedding and the experts not chosen."""
-    return _ELEMENT_BYTES * (_layer_parameters(config) + config["vocab_size"] * config["hidden_size"])
+    return round((layer_bits * _layer_parameters(config) + head_bits * _head_parameters(config)) / 8)
+
+
+def kv_bytes(config: Mapping[str, Any], context: int) -> int:
+    return (
+        _ELEMENT_BYTES * 2 * _attention_layer_count(config) * _width(config, "num_key_value_heads") * context
+    )
 
 
 def decode_bytes(config: Mapping[str, Any], context: int) -> int:
     """What a step must read: the active weights, and the sequence's keys and values."""
-    kv = 2 * _attention_layer_count(config) * _width(config, "num_key_value_heads") * context
-    return active_weight_bytes(config) + _ELEMENT_BYTES * kv
+    return active_weight_bytes(config) + kv_bytes(config, context)
+
+
+def decode_flops(config: Mapping[str, Any], context: int) -> int:
+    attention = 2 * _attention_layer_count(config) * _width(config, "num_attention_heads") * context
+    return 2 * (_layer_parameters(config) + _head_parameters(config) + attention)
 
 
 def prefill_flops(config: Mapping[str, Any], token_count: int) -> int:
@@ -25,6 +35,10 @@ def prefill_flops(config: Mapping[str, Any], token_count: int) -> int:
     attention = 2 * _attention_layer_count(config) * _width(config, "num_attention_heads") * token_count**2
     skipped = _parameters_after_attention(config) * (token_count - 1)
     return 2 * (_layer_parameters(config) * token_count - skipped) + attention
+
+
+def _head_parameters(config: Mapping[str, Any]) -> int:
+    return config["vocab_size"] * config["hidden_size"]
 
 
 def _layer_parameters(config: Mapping[str, Any]) -> int:

@@ -6,8 +6,8 @@ python -m benchmarks.quantization --help
 import argparse
 import os
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,27 +15,60 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks import results, tables
+from benchmarks.contenders import OURS
+from benchmarks.report import write_report
+from benchmarks.widths import USUAL_WIDTHS, WIDTHS
+from benchmarks.workloads import BenchmarkError
 from ullage.config.settings import Settings
 from ullage.messages.state import KvState
 from ullage.models.checkpoints.opening import open_checkpoint
 from ullage.models.decoder import Decoder
 from ullage.models.layers.context import BuildContext
+from ullage.models.matrix_formats import MatrixFormats
 from ullage.models.rank_group import SingleRank
 from ullage.models.weights import load_weights
 from ullage_kernels.cpu.kernels import CpuKernels
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import Batch, PagedCache
-from ullage_kernels.quantizing import INT8
 
-_TEXT = Path(__file__).parents[1] / "LICENSE"
+TEXTS = {"Licence": "LICENSE", "Prose": "docs/recovery.md", "Code": "kernels/ullage_kernels/interface.py"}
 _BLOCK_SIZE = 16
 _ROWS_AT_ONCE = 64
 
 
-def ullage_logits(model: str, ids: list[int], *, int8: bool) -> Tensor:
+def text_ids(model: str, token_count: int) -> Tensor:
+    """[texts, tokens]: the start of each text."""
+    tokenizer, root = AutoTokenizer.from_pretrained(model), Path(__file__).parents[1]
+    texts = [tokenizer.encode((root / name).read_text(encoding="utf-8")) for name in TEXTS.values()]
+    if token_count > (shortest := min(map(len, texts))):
+        raise BenchmarkError(f"--tokens is {token_count}, but the shortest text has {shortest}.")
+    return torch.tensor([ids[:token_count] for ids in texts], dtype=torch.int32)
+
+
+def reference_logits(model: str, ids: Tensor) -> Tensor:
+    """Each weight is widened only while it is used, which halves the memory."""
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+    stored_dtype = oracle.dtype
+
+    def widen(module: torch.nn.Module, *_: object) -> None:
+        module.float()
+
+    def narrow(module: torch.nn.Module, *_: object) -> None:
+        module.to(stored_dtype)
+
+    for module in oracle.modules():
+        if list(module.parameters()) and not list(module.children()):
+            module.register_forward_pre_hook(widen)
+            module.register_forward_hook(narrow)
+    with torch.no_grad():
+        return oracle(ids.long(), use_cache=False).logits
+
+
+def ullage_logits(model: str, ids: Tensor, quantization: str | None, thread_count: int) -> Tensor:
     """The server returns only the top few logprobs, so its decoder and kernels are driven directly."""
     checkpoint = open_checkpoint(Settings(model=model))
-    spec, count = checkpoint.decoder, len(ids)
+    spec, count = checkpoint.decoder, ids.shape[1]
     bounds = Bounds(
         max_tokens=count,
         max_sequences=1,
@@ -46,7 +79,7 @@ def ullage_logits(model: str, ids: list[int], *, int8: bool) -> Tensor:
         max_top_count=1,
         weight_dtype=getattr(torch, checkpoint.stored_dtype),
         kv_dtype=torch.float16,
-        thread_count=len(os.sched_getaffinity(0)),
+        thread_count=thread_count,
     )
 
     def reserve(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -56,7 +89,7 @@ def ullage_logits(model: str, ids: list[int], *, int8: bool) -> Tensor:
         spec=spec,
         kernels=CpuKernels(bounds, reserve),
         ranks=SingleRank(),
-        matrix_format=INT8 if int8 else bounds.weight_dtype,
+        formats=MatrixFormats(bounds.weight_dtype, quantization),
         weights=reserve,
         scratch=reserve,
     )
@@ -67,18 +100,23 @@ def ullage_logits(model: str, ids: list[int], *, int8: bool) -> Tensor:
         (2, len(blocks), _BLOCK_SIZE * state.width) for state in decoder.states if isinstance(state, KvState)
     ]
     caches = [PagedCache(reserve("cache", shape, bounds.kv_dtype), blocks[None]) for shape in shapes]
-    tokens, positions = torch.tensor(ids, dtype=torch.int32), torch.arange(count, dtype=torch.int32)
-    batch = Batch(torch.zeros_like(tokens), positions, positions, tokens.new_tensor([0, count]), count)
-    hidden = decoder.forward(decoder.embed(tokens, batch), batch, caches, positions)
-    return decoder.logits(hidden)[:, : spec.vocab_size]
+    positions = torch.arange(count, dtype=torch.int32)
+    batch = Batch(torch.zeros_like(positions), positions, positions, positions.new_tensor([0, count]), count)
+    logits = torch.empty(*ids.shape, spec.vocab_size)
+    for tokens, out in zip(ids, logits, strict=True):
+        hidden = decoder.forward(decoder.embed(tokens, batch), batch, caches, positions)
+        out.copy_(decoder.logits(hidden)[:, : spec.vocab_size])
+    return logits
 
 
-def llama_logits(python: Path, gguf_file: Path, ids: list[int]) -> Tensor:
+def llama_logits(python: Path, gguf_file: Path, ids: Tensor, thread_count: int) -> Tensor:
     with tempfile.TemporaryDirectory() as folder:
         ids_file, logits_file = Path(folder, "ids.npy"), Path(folder, "logits.npy")
-        np.save(ids_file, ids)
+        np.save(ids_file, ids.numpy())
         script = Path(__file__).with_name("llama_logits.py")
-        subprocess.run([python, "-P", script, gguf_file, ids_file, logits_file], check=True)
+        subprocess.run(
+            [python, "-P", script, gguf_file, ids_file, logits_file, str(thread_count)], check=True
+        )
         return torch.from_numpy(np.load(logits_file))
 
 
@@ -91,34 +129,51 @@ def divergences(reference: Tensor, logits: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def _candidates(flags: argparse.Namespace, ids: list[int]) -> Iterator[tuple[str, Tensor]]:
-    yield "Ullage 16-bit", ullage_logits(flags.model, ids, int8=False)
-    yield "Ullage int8", ullage_logits(flags.model, ids, int8=True)
-    for weights in ("f16", "q8_0") if flags.llama_python else ():
-        gguf_file = flags.gguf_folder / f"{Path(flags.model).name}-{weights}.gguf"
-        yield f"llama.cpp {weights.upper()}", llama_logits(flags.llama_python, gguf_file, ids)
+def accuracy(reference: Tensor, logits: Tensor) -> results.Accuracy:
+    """Both are [texts, tokens, vocabulary]."""
+    found = torch.stack(list(map(divergences, reference, logits)))
+    return results.Accuracy(
+        mean=found.mean().item(),
+        means_by_text=dict(zip(TEXTS, found.mean(dim=1).tolist(), strict=True)),
+        percentile_99=found.quantile(0.99).item(),
+        same_top_token=(logits.argmax(-1) == reference.argmax(-1)).double().mean().item(),
+    )
+
+
+def _parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quantization", description="KL from float32.")
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="default: %(default)s")
+    add("--widths", nargs="+", choices=WIDTHS, default=USUAL_WIDTHS, help="default: all but bf16")
+    add("--tokens", type=int, default=512, help="of each text; default: %(default)s")
+    add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: every core")
+    add("--output", type=Path, default=Path("build/benchmarks"), help="a folder; default: %(default)s")
+    add("--gguf-folder", type=Path, default=Path(), help="holds NAME-q4_0.gguf and the like")
+    add("--llama-python", type=Path, help="an interpreter that has llama-cpp-python")
+    return parser.parse_args()
+
+
+def _measure(flags: argparse.Namespace) -> results.Results:
+    torch.set_num_threads(flags.threads)
+    widths, python = [WIDTHS[name] for name in flags.widths], flags.llama_python
+    files = {width: width.gguf_file(flags.gguf_folder, flags.model) for width in widths if python}
+    found, ids = results.load(flags.output, flags.threads), text_ids(flags.model, flags.tokens)
+    reference = reference_logits(flags.model, ids)
+    for width in widths:
+        logits = {OURS: ullage_logits(flags.model, ids, width.quantization, flags.threads)}
+        if python:
+            logits["llama"] = llama_logits(python, files[width], ids, flags.threads)
+        measured = {name: accuracy(reference, logits.pop(name)) for name in list(logits)}
+        found.of(flags.model, width.name).accuracy = measured
+        write_report(found, flags.output)
+    return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quantization", description="KL from float32.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=1024, help="how much of the text; default: 1024")
-    parser.add_argument("--llama-python", type=Path, help="an interpreter that has llama-cpp-python")
-    parser.add_argument(
-        "--gguf-folder", type=Path, default=Path(), help="holds NAME-f16.gguf and NAME-q8_0.gguf"
-    )
-    flags = parser.parse_args()
-
-    ids = AutoTokenizer.from_pretrained(flags.model).encode(_TEXT.read_text())[: flags.tokens]
-    with torch.no_grad():
-        oracle = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
-        reference = oracle(torch.tensor([ids])).logits[0]
-    print(f"{flags.model}, {len(ids):,} tokens of {_TEXT.name}; KL divergence from float32, in nats\n")
-    print("| | Mean | 99th percentile | Same likeliest token |\n| --- | --- | --- | --- |")
-    for name, logits in _candidates(flags, ids):
-        found = divergences(reference, logits)
-        agreement = (logits.argmax(-1) == reference.argmax(-1)).double().mean()
-        print(f"| {name} | {found.mean():.2e} | {found.quantile(0.99):.2e} | {agreement:.1%} |", flush=True)
+    try:
+        print(tables.markdown(_measure(_parse_flags())))
+    except (BenchmarkError, OSError, subprocess.CalledProcessError) as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ullage_client.load.arrivals import LoadRun
@@ -70,6 +70,11 @@ WORKLOADS = {
         ),
         Workload("top-p", "Decode with top-p", "decode", Shape(128, 96), _SHORT_TRIAL, _TOP_P),
     )
+}
+SHORT_WORKLOADS = WORKLOADS | {
+    "A": replace(WORKLOADS["A"], shape=Shape(64, 64), trial=Shape(64, 16)),
+    "B": replace(WORKLOADS["B"], shape=Shape(64, 32, 16, 16), trial=Shape(16, 8, 16, 16)),
+    "C": replace(WORKLOADS["C"], title="C: 1,024-token prefill", shape=Shape(1024, 1), trial=Shape(1024, 1)),
 }
 
 
