@@ -95,7 +95,7 @@ def variants_of(launches):
         return (argument.dtype, argument.data_ptr() % 16) if torch.is_tensor(argument) else argument
 
     kinds = {
-        (launch.name, *map(traits, launch.arguments), *launch.constants.items()): launch
+        (launch.name, *map(traits, tree_leaves(launch.arguments)), *launch.constants.items()): launch
         for launch in launches
     }
     return {launch.variant() for launch in kinds.values()}
@@ -112,7 +112,7 @@ def strays_in_step(engine, plan):
         engine.runner.launch(plan)
         engine.runner.collect()
     assert Counter(launch.name for launch in launches)["attend"] == 40
-    seen = trace.tensors + [(launch.name, argument) for launch in launches for argument in launch.arguments]
+    seen = trace.tensors + [(each.name, leaf) for each in launches for leaf in tree_leaves(each.arguments)]
     return {
         user
         for user, tensor in seen
