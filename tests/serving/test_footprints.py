@@ -81,10 +81,13 @@ def test_large_requests_leave_the_end_of_the_queue_to_small_ones(served, batch_c
         large = {"max_tokens": 60, "n": 1 if batch_count else 2, "logprobs": 8 if batch_count else 20}
         ids = [f"batch {index % batch_count}" if batch_count else None for index in range(120)]
         crowd = [served.stream("abc", fairness_id=each, **large) for each in ids]
-        await asyncio.gather(
-            *(stream.wait_for_more(1) for stream in crowd)
-        )  # unread, so they keep their bytes
-        held_bytes = served.engine._context.quota._held_bytes
+        quota = served.engine._context.quota
+        async with asyncio.timeout(30):  # a busy machine admits them slowly
+            while quota._held_bytes <= 6.5 * MIB:
+                await asyncio.sleep(0.01)
+        # They stay unread, so they keep their bytes.
+        await asyncio.gather(*(stream.wait_for_more(1) for stream in crowd))
+        held_bytes = quota._held_bytes
         try:
             return held_bytes, await served.result("abc", max_tokens=40, logprobs=20, ignore_eos=True)
         finally:
