@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -47,15 +48,22 @@ CASES = {
         K_MIX,
     ),
 }
+QUICK_CASES = ("llama-k", "llama-tied", "qwen3_moe")
+MARKED_CASES = [name if name in QUICK_CASES else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def case(request, tmp_path_factory):
+    return written_case(request.param, tmp_path_factory)
+
+
+@cache
+def written_case(name, tmp_path_factory):
     """A file, and the logits that transformers computes from it."""
-    model_type, config, types = CASES[request.param]
+    model_type, config, types = CASES[name]
     model = tiny_model(model_type, **config)
     path = write_gguf(tmp_path_factory.mktemp("gguf") / "tiny.gguf", model, types)
-    config = None if request.param in ("llama-k", "llama-tied", "qwen2") else deepcopy(model.config)
+    config = None if name in ("llama-k", "llama-tied", "qwen2") else deepcopy(model.config)
     return path, oracle_logits(read_by_transformers(path, config), IDS)
 
 
@@ -77,13 +85,13 @@ def test_a_block_keeps_its_values_and_its_size(kind):
     assert held_bytes == blocks[1, 1:4].size + (24 if kind in ("Q4_K", "Q5_K") else 0)
 
 
-@pytest.mark.parametrize("case", CASES, indirect=True)
+@pytest.mark.parametrize("case", MARKED_CASES, indirect=True)
 def test_logits_are_those_of_transformers(case):
     path, expected = case
     assert_close(run_decoder(load_decoder(path), IDS, (30, 1)), expected)
 
 
-@pytest.mark.parametrize("case", CASES, indirect=True)
+@pytest.mark.parametrize("case", MARKED_CASES, indirect=True)
 def test_two_ranks_give_the_same_logits(case):
     path, expected = case
     board, barrier = [None] * 2, threading.Barrier(2, timeout=60)

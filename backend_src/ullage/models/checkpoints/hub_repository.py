@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 from tqdm import tqdm
 
 from ullage.messages.errors import LoadError
@@ -52,7 +53,7 @@ class HubRepository:
 
     def file_names(self) -> list[str]:
         with self._as_load_error("list of files"):
-            hub.utils.validate_repo_id(self.name)
+            validate_repo_id(self.name)
             with self._noting_outage(lambda: bool(self._cached_names())):
                 info = hub.HfApi().model_info(
                     self.name, revision=self._revision, timeout=_PROBE_TIMEOUT_SECONDS
@@ -90,14 +91,14 @@ class HubRepository:
             hub.get_session().stream(
                 "GET",
                 self._url(name),
-                headers=hub.utils.build_hf_headers(),
+                headers=build_hf_headers(),
                 follow_redirects=True,
-                timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             ) as response,
         ):
             if response.status_code == 404:
                 raise self.absent(name)
-            hub.utils.hf_raise_for_status(response)
+            hf_raise_for_status(response)
             yield response.iter_bytes(_CHUNK_BYTES)
 
     def absent(self, what: str) -> LoadError:
@@ -116,7 +117,7 @@ class HubRepository:
 
     def _cached_names(self) -> list[str]:
         try:
-            repositories = hub.scan_cache_dir(self._cache_dir or hub.constants.HF_HUB_CACHE).repos
+            repositories = hub.scan_cache_dir(self._cache_dir or constants.HF_HUB_CACHE).repos
         except errors.CacheNotFound:
             return []
         return [

@@ -138,9 +138,7 @@ class WeightFiles:
         if extra := {name for name in left_over if not any(fnmatchcase(name, glob) for glob in unused)}:
             faults.append(f"hold {_first_few(extra)}, for which the model has no place")
         if faults:
-            raise LoadError(
-                f"The weights in {self.folder} {', and '.join(faults)}. Is the config their own?"
-            )
+            raise LoadError(f"The weights in {self.folder} {', and '.join(faults)}. Is the config their own?")
 
     def _locate(self, wanted: StoredMatrix) -> dict[str, _PartView]:
         parts = {key: part for key, part in self._parts(wanted).items() if part.name in self.tensors}

@@ -41,19 +41,19 @@ class MappedFile:
         self._path = path
         self._version = self._current_version()
         self._get_tensor: Callable[[str], Tensor] | None = None
-        self._open: Callable[[], Callable[[str], Tensor]]
+        self._open_gguf: Callable[[], Callable[[str], Tensor]] | None = None
         self._addresses = range(0)
         if path.suffix == ".safetensors":
-            self._open, self.tensors = self._open_safetensors, list_safetensors(path)
+            self.tensors = list_safetensors(path)
         elif is_gguf(path):
             from ullage.models.checkpoints.gguf.mapping import GgufMapping  # which imports the gguf library
 
             mapping = GgufMapping(path)
-            self._open, self.tensors = mapping.open, mapping.tensors
+            self._open_gguf, self.tensors = mapping.open, mapping.tensors
         else:
             check_torch_archive(path)
             state = self._unpickle()
-            self._open, self._get_tensor = lambda: self._unpickle().__getitem__, state.__getitem__
+            self._get_tensor = state.__getitem__
             self.tensors = [
                 StoredTensor(name, path, position, str(view.dtype).removeprefix("torch."), tuple(view.shape))
                 for position, (name, view) in enumerate(state.items())
@@ -88,6 +88,13 @@ class MappedFile:
     def unmap(self) -> None:
         """Free the mapping's page tables and the parsed header. A later `view` maps the file again."""
         self._get_tensor, self._addresses = None, range(0)
+
+    def _open(self) -> Callable[[str], Tensor]:
+        if self._open_gguf:
+            return self._open_gguf()
+        return (
+            self._open_safetensors() if self._path.suffix == ".safetensors" else self._unpickle().__getitem__
+        )
 
     def _open_safetensors(self) -> Callable[[str], Tensor]:
         try:

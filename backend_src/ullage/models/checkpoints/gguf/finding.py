@@ -20,7 +20,11 @@ _HUB_FILE = re.compile(r"(?P<repository>[^/]+/[^/]+)/(?P<name>.+\.gguf)", re.IGN
 _UNREAD_TYPE = re.compile(
     r"(?<![a-z0-9])([IT]Q[1-4]_\w+|Q[23]_K\w*|Q4_0_[48]_[48]|MXFP4\w*)(?=\.gguf$)", re.IGNORECASE
 )
-_OTHER_WEIGHTS = re.compile(r"(model|pytorch_model)\.(safetensors|bin)(\.index\.json)?")
+_OTHER_WEIGHTS = frozenset(
+    name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json")
+)
+# An image encoder, the statistics of a quantisation, or a hidden file.
+_NO_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$|imatrix\.gguf$|(^|/)\.", re.IGNORECASE)
 _MOST_LISTED = 40
 
 
@@ -74,17 +78,10 @@ def _find(settings: Settings) -> GgufFiles | None:
 def _choose(
     place: Path | HubRepository, names: Collection[str], label: str, wanted_type: str | None, is_asked: bool
 ) -> GgufFiles | None:
-    # An mmproj file is an image encoder, and an imatrix file the statistics of a quantisation.
-    models = sorted(
-        {
-            _parts(name)[0]
-            for name in names
-            if name.lower().endswith(".gguf")
-            and not re.search(r"(^|/)\.|mmproj|(^|/)imatrix[^/]*$|imatrix\.gguf$", name.lower())
-        }
-    )
-    if not (wanted_type or is_asked) and (not models or any(map(_OTHER_WEIGHTS.fullmatch, names))):
+    found = [name for name in names if name.lower().endswith(".gguf") and not _NO_MODEL.search(name)]
+    if not (wanted_type or is_asked) and (not found or _OTHER_WEIGHTS.intersection(names)):
         return None
+    models = sorted({_parts(name)[0] for name in found})
     if not models:
         raise LoadError(
             f"{label} has no GGUF file. Choose one that has, or serve it without asking for gguf."
@@ -106,7 +103,9 @@ def _choose(
 
 def _names_in(folder: Path) -> list[str]:
     try:
-        return [path.name for path in folder.iterdir() if not path.is_dir()]
+        return [path.name for path in folder.iterdir()]
+    except PermissionError:  # files may still be open to whoever knows their names
+        return []
     except OSError as error:
         raise unreadable(folder, error) from None
 
