@@ -11,7 +11,7 @@ import torch
 from ullage_kernels.cpu.language.compiling import compiled, routine
 from ullage_kernels.cpu.language.dots import add_dots
 from ullage_kernels.cpu.language.pointers import Floats, Longs, as_ints, prefetch
-from ullage_kernels.cpu.language.target import PANEL
+from ullage_kernels.cpu.language.target import HAS_SMMLA, PANEL
 from ullage_kernels.cpu.language.threads import ThreadPool, in_parallel, pool_size
 from ullage_kernels.cpu.language.tiles import fma, full
 from ullage_kernels.cpu.language.transfers import load_rows, store_rows
@@ -20,6 +20,7 @@ _BUFFER_BYTES = 512 * 2**20  # larger than the processor's caches
 _STREAMS = 4
 _LINE = 16
 _CHAINS = 6
+_DOT_DEPTH = 2 if HAS_SMMLA else 1
 _STEPS = 10_000_000
 _TRIALS = 10
 
@@ -54,9 +55,9 @@ def flops_per_second(thread_count: int) -> float:
 def int8_operations_per_second(thread_count: int) -> float:
     """The best rate of the dot products that 8-bit weights use, a multiply-add counted as two operations."""
     pool = ThreadPool(thread_count)
-    memory = torch.ones(thread_count, (_CHAINS + 1) * PANEL)
+    memory = torch.ones(thread_count, (_CHAINS + _DOT_DEPTH) * PANEL)
     trial = _Trial(memory.data_ptr(), memory.shape[1], pool.address)
-    return 2 * 4 * thread_count * _CHAINS * PANEL * _STEPS / _best_seconds(_dot, trial)
+    return 2 * 4 * _DOT_DEPTH * thread_count * _CHAINS * PANEL * _STEPS / _best_seconds(_dot, trial)
 
 
 def _best_seconds(kernel: Callable[..., Any], trial: _Trial) -> float:
@@ -103,7 +104,10 @@ def _dot(job: _Trial) -> None:
 @routine
 def _dot_share(job: _Trial, task: int, thread: int) -> None:
     words = as_ints(job.memory + task * job.share)
-    sums, weights = load_rows(words, PANEL, _CHAINS, PANEL), load_rows(words + _CHAINS * PANEL, 0, 1, PANEL)
+    sums, weights = (
+        load_rows(words, PANEL, _CHAINS, PANEL),
+        load_rows(words + _CHAINS * PANEL, PANEL, _DOT_DEPTH, PANEL),
+    )
     for step in range(_STEPS):  # x changes, or a compiler could multiply once where adding is a second step
         sums = add_dots(sums, words + (step & 1), 2, weights, 8)
     store_rows(words, PANEL, sums)

@@ -10,7 +10,7 @@ from numba import types
 from ullage_kernels.cpu.language import target
 from ullage_kernels.cpu.language.pointers import I8, I16, I32, I64, call_llvm, primitive
 from ullage_kernels.cpu.language.tiles import joined, repeated, shuffled
-from ullage_kernels.cpu.language.transfers import row_address
+from ullage_kernels.cpu.language.transfers import read, row_address
 
 TAKES_UNSIGNED = target.HAS_VNNI
 """Whether a weight's byte is read as 0 to 255. Elsewhere it is signed."""
@@ -19,6 +19,7 @@ WORDS = ir.VectorType(I32, target.LANES)
 _SHORTS = ir.VectorType(I16, 2 * target.LANES)
 BYTES = ir.VectorType(I8, 4 * target.LANES)
 _WIDTH = 32 * target.LANES
+_SMMLA = "llvm.aarch64.neon.smmla.v4i32.v16i8"
 _X86 = {
     16: {
         "pmaddubsw": "avx512.pmaddubs.w.512",
@@ -27,6 +28,8 @@ _X86 = {
     },
     8: {"pmaddubsw": "avx2.pmadd.ub.sw", "pmaddwd": "avx2.pmadd.wd", "pshufb": "avx2.pshuf.b"},
 }.get(target.LANES, {})
+
+_Registers = list[list[Any]]  # a tile's rows, each cut into registers
 
 
 @primitive
@@ -37,25 +40,56 @@ def add_dots(_: Any, sums: Any, x: Any, stride: Any, weights: Any, bits: Any) ->
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def split(tile: Any, row: int) -> list[Any]:
-            return registers(builder, builder.extract_value(tile, row))
-
-        totals = [split(args[0], row) for row in range(sums.rows)]
+        totals, rows = (
+            [registers(builder, builder.extract_value(value, row)) for row in range(tile.rows)]
+            for value, tile in ((args[0], sums), (args[3], weights))
+        )
         starts = [row_address(builder, args[1], args[2], row) for row in range(sums.rows)]
-        add, depth = _method(bits.literal_value)
-        for first in range(0, weights.rows, depth):
-            steps = range(first, min(first + depth, weights.rows))
-            columns = list(zip(*(split(args[3], step) for step in steps), strict=True))
-            for row, start in enumerate(starts):
-                words = [builder.load(builder.gep(start, [I64(step)])) for step in steps]
-                inputs = [builder.bitcast(repeated(builder, word, target.LANES), BYTES) for word in words]
-                totals[row] = [
-                    add(builder, total, [builder.bitcast(each, BYTES) for each in column], inputs)
-                    for total, column in zip(totals[row], columns, strict=True)
-                ]
+        if target.HAS_SMMLA and sums.rows % 2 == weights.rows % 2 == 0:
+            _add_squares(builder, totals, starts, rows)
+        else:
+            _add_lanes(builder, totals, starts, rows, bits.literal_value)
         return joined(builder, [concatenated(builder, row) for row in totals])
 
     return sums(sums, x, types.int64, weights, bits), emit
+
+
+def _add_lanes(builder: Any, totals: _Registers, starts: list[Any], weights: _Registers, bits: int) -> None:
+    add, depth = _method(bits)
+    for first in range(0, len(weights), depth):
+        steps = range(first, min(first + depth, len(weights)))
+        for row, start in zip(totals, starts, strict=True):
+            x = [spread_word(builder, start, step) for step in steps]
+            for index, total in enumerate(row):
+                row[index] = add(
+                    builder, total, [builder.bitcast(weights[step][index], BYTES) for step in steps], x
+                )
+
+
+def _add_squares(builder: Any, totals: _Registers, starts: list[Any], weights: _Registers) -> None:
+    """`smmla` multiplies two words of each of two tokens by two words of each of two lanes."""
+
+    def transposed(first: Any, second: Any) -> list[Any]:
+        return [shuffled(builder, first, order, second) for order in ([0, 1, 4, 5], [2, 3, 6, 7])]
+
+    tokens, indices = range(0, len(totals), 2), range(len(totals[0]))
+    squares = {(t, i): transposed(totals[t][i], totals[t + 1][i]) for t in tokens for i in indices}
+    for step in range(0, len(weights), 2):
+        for (token, index), halves in squares.items():
+            words = [read(builder, builder.gep(starts[token + t], [I64(step)]), I32, 2) for t in (0, 1)]
+            x = concatenated(builder, words)
+            for half, order in enumerate(([0, 4, 1, 5], [2, 6, 3, 7])):
+                lanes = shuffled(builder, weights[step][index], order, weights[step + 1][index])
+                operands = (builder.bitcast(each, BYTES) for each in (x, lanes))
+                halves[half] = call_llvm(builder, _SMMLA, WORDS, halves[half], *operands)
+    for (token, index), halves in squares.items():
+        totals[token][index], totals[token + 1][index] = transposed(*halves)
+
+
+def spread_word(builder: Any, words: Any, index: int) -> Any:
+    """Emit a register of bytes that has one word in every lane."""
+    word = builder.load(builder.gep(words, [I64(index)]))
+    return builder.bitcast(repeated(builder, word, target.LANES), BYTES)
 
 
 def _method(bits: int) -> tuple[Callable[..., Any], int]:

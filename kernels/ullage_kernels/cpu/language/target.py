@@ -25,4 +25,5 @@ PANEL = 16 if IS_ARM else 2 * LANES
 
 HAS_VNNI = _has("avx512vnni") if LANES == 16 else LANES == 8 and _has("avxvnni")
 HAS_SDOT = IS_ARM and _has("dotprod")
+HAS_SMMLA = HAS_SDOT and _has("i8mm")
 IS_ZEN = NAME.startswith("znver")

@@ -15,10 +15,9 @@ from typing import Any
 from numba import types
 
 from ullage_kernels.cpu.functions import ROUNDER_BITS
-from ullage_kernels.cpu.language.dots import BYTES, WORDS, by_vnni, concatenated, registers
-from ullage_kernels.cpu.language.pointers import I64, primitive
-from ullage_kernels.cpu.language.target import LANES
-from ullage_kernels.cpu.language.tiles import TileType, joined, repeated, shuffled
+from ullage_kernels.cpu.language.dots import BYTES, WORDS, by_vnni, concatenated, registers, spread_word
+from ullage_kernels.cpu.language.pointers import primitive
+from ullage_kernels.cpu.language.tiles import TileType, joined, shuffled
 from ullage_kernels.cpu.quantized.layout import QUAD, RUN, Layout
 
 _RUN_STEPS = (0, 1), (2,), (4, 5), (3,), (6, 7)  # if all the quads were paired, multipliers would be idle
@@ -82,15 +81,11 @@ def paired_dots(_: Any, constants: Any, start: Any, records: Any, weights: Any) 
     layout, tile = constants.value, start.of(types.float32)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def spread(token: int, quad: int) -> Any:
-            word = builder.load(builder.gep(args[2], [I64(token * layout.record_words + quad)]))
-            return builder.bitcast(repeated(builder, word, LANES), BYTES)
-
         totals = [registers(builder, builder.extract_value(args[1], token)) for token in range(tile.rows)]
         for step in _steps(layout):
             columns = list(zip(*(_bytes(builder, args[3], quad) for quad in step), strict=True))
             for token, row in enumerate(totals):
-                x = [spread(token, quad) for quad in step]
+                x = [spread_word(builder, args[2], token * layout.record_words + quad) for quad in step]
                 for index, w in enumerate(columns):
                     factors = (builder.add(x[0], w[1]), builder.add(x[1], w[0])) if x[1:] else (w[0], x[0])
                     row[index] = by_vnni(builder, row[index], [factors[0]], [factors[1]])
