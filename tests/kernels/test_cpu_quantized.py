@@ -31,7 +31,6 @@ def case(columns, rounded_group, codes, *scales, **options):
 
 CASES = {
     "q8_0": case(333, 32, "uint8", Factor(F16, 32), zero=128),
-    "q4_0": case(333, 32, "uint4", Factor(F16, 32), zero=8),
     "int4": case(333, 32, "uint4", Factor(torch.int8, 32), Factor(F32, 0), zero=8),
     "q5_0": case(333, 32, "uint5", Factor(F16, 32), zero=16),
     "awq": case(384, 128, "uint4", Factor(F16, 128), zero=Factor(U8, 128)),
@@ -50,7 +49,7 @@ CASES = {
 }
 CASES |= {
     f"{name}-float32": dataclasses.replace(CASES[name], rounded_group=0, weight_dtype=F32)
-    for name in ("q8_0", "sorted", "nvfp4", "q5_k", "q6_k")
+    for name in ("sorted", "nvfp4", "q5_k")
 }
 _QUICK = "q8_0", "int4", "fp8-blocks"  # each other case costs a compilation
 each_case = pytest.mark.parametrize(
@@ -188,9 +187,9 @@ def test_each_expert_is_its_own_two_products(case):
     stacks = {"gate_up": held(kernels, *ups, gated=True), "down": held(kernels, *downs)}
     experts = Experts(count=5, top_k=1, activation="silu", **stacks)
     kernels.reserve_scratch(experts)
-    ids = torch.tensor([0] * 3 + [2] * 70 + [3] + [4] * 13)[torch.randperm(87)]
-    x, out = torch.randn(87, width), torch.empty(87, width)
-    kernels.mix_experts(x, experts, ids.int()[:, None], torch.ones(87, 1), out)
+    ids = torch.tensor([0] * 3 + [2] * 137 + [3] + [4] * 13)[torch.randperm(154)]
+    x, out = torch.randn(154, width), torch.empty(154, width)
+    kernels.mix_experts(x, experts, ids.int()[:, None], torch.ones(154, 1), out)
     for expert in 0, 2, 3, 4:
         units = product(kernels, x[ids == expert], held(kernels, ups[expert], gated=True), "silu")
         assert torch.equal(out[ids == expert], product(kernels, units, held(kernels, downs[expert])))

@@ -18,6 +18,7 @@ from numba.core import event
 from tests.support.server import wait_until
 from ullage_kernels.cpu import ceilings
 from ullage_kernels.cpu.kernels import CpuKernels
+from ullage_kernels.cpu.language import target
 from ullage_kernels.interface import Bounds
 from ullage_kernels.operands import (
     Attention,
@@ -264,13 +265,30 @@ def test_an_unwritable_cache_costs_only_a_warning(tmp_path):
 
 @pytest.mark.slow
 def test_the_kernels_pass_with_narrow_vectors_and_no_fused_or_float16_instructions():
-    names = "kernels", "attention", "recurrence", "experts", "sampler"
+    names = "kernels", "attention", "recurrence", "experts", "sampler", "quantized"
     files = [str(Path(__file__).with_name(f"test_cpu_{name}.py")) for name in names]
     # Each further format costs a compilation, and shares all its code with one of these.
     formats = "not (float32 or bfloat16 or normed or many-queries or encoder)"
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", formats]
     run = subprocess.run(
         command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "without", [("avx512", "evex512"), ("avx512", "evex512", "vnni", "gfni")], ids="-".join
+)
+def test_quantised_products_pass_without_some_of_the_hosts_instructions(without):
+    """On a processor that has them all, this runs AVX2 with and without VNNI."""
+    features = target.FEATURES.split(",")
+    fewer = ",".join(f"-{each[1:]}" if any(name in each for name in without) else each for each in features)
+    file, cases = Path(__file__).with_name("test_cpu_quantized.py"), "(q8_0 or mxfp4 or q6_k) and not float32"
+    selection = "-m", "", "-k", f"{cases} and (rounded_inputs or saturate)"
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", file, *selection]
+    run = subprocess.run(
+        command, env=os.environ | {"NUMBA_CPU_FEATURES": fewer}, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stdout + run.stderr
 
