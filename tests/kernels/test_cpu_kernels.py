@@ -113,7 +113,7 @@ def product(kernels, x, matrix, activation=None):
 
 
 @each_format
-@pytest.mark.parametrize("shape", [(1, 1), (37, 45), (200, 576), (130, 1399)])
+@pytest.mark.parametrize("shape", [(1, 1), (37, 45), (200, 576), (130, 1399), (40, 2099)])
 def test_linear_matches_the_reference(format, shape):
     values, bias = torch.randn(shape[::-1]).T / shape[1] ** 0.5, torch.randn(shape[0])
     sets = [(kernels, stored(kernels, values, bias, format=format)) for kernels in both()]
