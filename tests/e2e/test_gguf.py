@@ -1,6 +1,8 @@
 """SmolLM2's real weights in a GGUF file, through the real server."""
 
 import json
+from contextlib import contextmanager
+from functools import partial
 
 import openai
 import pytest
@@ -26,40 +28,40 @@ def path(tmp_path_factory):
     return write_gguf(path, model, types, keys=tokenizer_keys(tokenizer, "smollm"))
 
 
-@pytest.fixture(scope="module")
-def server(path):
-    with Server(path, max_model_len=256, memory_limit="3GiB") as server:
-        yield server
+@contextmanager
+def chatting(path, **settings):
+    with Server(path, max_model_len=256, memory_limit="3GiB", **settings) as server:
+        with openai.OpenAI(base_url=f"http://{server.openai_url}/v1", api_key="unused", max_retries=0) as api:
+            yield partial(
+                api.chat.completions.create, model=str(path), messages=QUESTION, temperature=0, max_tokens=48
+            )
+        assert_idle_and_sealed(server)
 
 
-@pytest.fixture
-def chat(server, path):
-    with openai.OpenAI(base_url=f"http://{server.openai_url}/v1", api_key="unused", max_retries=0) as api:
-        yield lambda **options: api.chat.completions.create(
-            model=str(path), messages=QUESTION, temperature=0, max_tokens=48, **options
+def test_by_default_it_answers_a_chat_and_keeps_to_a_grammar(path):
+    properties = {"city": {"enum": ["Paris", "Lyon"]}}
+    schema = {"type": "object", "properties": properties, "required": ["city"], "additionalProperties": False}
+    with chatting(path) as chat:
+        (choice,) = chat().choices
+        held = chat(
+            response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
         )
-    assert_idle_and_sealed(server)
 
-
-def test_a_chat_has_the_logprobs_that_transformers_computes_from_the_file(chat, path):
-    reply, tokenizer = chat(logprobs=True), AutoTokenizer.from_pretrained(SMOLLM)
-    (choice,) = reply.choices
     assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop"), choice
+    assert json.loads(held.choices[0].message.content) == {"city": "Paris"}
 
+
+def test_in_float32_a_chat_has_the_logprobs_that_transformers_computes_from_the_file(path):
+    """In any other dtype the CPU rounds the inputs of a quantised product to 8 bits."""
+    with chatting(path, dtype="float32") as chat:
+        reply = chat(logprobs=True)
+
+    (choice,), tokenizer = reply.choices, AutoTokenizer.from_pretrained(SMOLLM)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     answer = tokenizer.encode(choice.message.content)
     with torch.no_grad():
         logits = read_by_transformers(path)(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 :]
     expected = logits.log_softmax(-1)[range(len(answer)), answer].tolist()
-    assert reply.usage.prompt_tokens == len(prompt)
-    # The CPU rounds the inputs of a quantised product to 8 bits.
-    assert [each.logprob for each in choice.logprobs.content][: len(answer)] == pytest.approx(
-        expected, abs=0.1
-    )
-
-
-def test_a_grammar_holds(chat):
-    properties = {"city": {"enum": ["Paris", "Lyon"]}}
-    schema = {"type": "object", "properties": properties, "required": ["city"], "additionalProperties": False}
-    reply = chat(response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}})
-    assert json.loads(reply.choices[0].message.content) == {"city": "Paris"}
+    logprobs = [each.logprob for each in choice.logprobs.content]
+    assert (reply.usage.prompt_tokens, len(answer) > 3) == (len(prompt), True)
+    assert logprobs[: len(answer)] == pytest.approx(expected, abs=1e-3)

@@ -52,19 +52,23 @@ QUICK_CASES = ("llama-k", "llama-tied", "qwen3_moe")
 MARKED_CASES = [name if name in QUICK_CASES else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 
 
+@pytest.fixture(scope="module")
+def written_cases(tmp_path_factory):
+    @cache
+    def write(name):
+        model_type, config, types = CASES[name]
+        model = tiny_model(model_type, **config)
+        path = write_gguf(tmp_path_factory.mktemp("gguf") / "tiny.gguf", model, types)
+        config = None if name in ("llama-k", "llama-tied", "qwen2") else deepcopy(model.config)
+        return path, oracle_logits(read_by_transformers(path, config), IDS)
+
+    return write
+
+
 @pytest.fixture
-def case(request, tmp_path_factory):
-    return written_case(request.param, tmp_path_factory)
-
-
-@cache
-def written_case(name, tmp_path_factory):
+def case(request, written_cases):
     """A file, and the logits that transformers computes from it."""
-    model_type, config, types = CASES[name]
-    model = tiny_model(model_type, **config)
-    path = write_gguf(tmp_path_factory.mktemp("gguf") / "tiny.gguf", model, types)
-    config = None if name in ("llama-k", "llama-tied", "qwen2") else deepcopy(model.config)
-    return path, oracle_logits(read_by_transformers(path, config), IDS)
+    return written_cases(request.param)
 
 
 def assert_close(logits, expected):
