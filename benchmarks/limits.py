@@ -9,9 +9,10 @@ from benchmarks.results import Limits
 from benchmarks.widths import Width
 from benchmarks.workloads import Workload
 from ullage_kernels.formats import QuantizedFormat
-from ullage_kernels.quantizing import INT4, INT4_VOCABULARY, INT8
+from ullage_kernels.quantizing import INT4, INT4_VOCABULARY, INT8, INT8_VOCABULARY
 
-_FORMATS = {"int8": (INT8, INT8), "int4": (INT4, INT4_VOCABULARY)}  # the layers', and the head's
+# The layers' format, and the head's.
+_FORMATS = {"int8": (INT8, INT8_VOCABULARY), "int4": (INT4, INT4_VOCABULARY)}
 _COUNTED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "mixtral", "granitemoe")
 
 

@@ -15,16 +15,19 @@ _BYTE_TIMES_ROW = (Factor(torch.int8, 32), Factor(torch.float32, 0))
 
 INT8 = QuantizedFormat(codes="uint8", scales=(Factor(torch.float16, 32),), zero=128)
 """8.5 bits a weight. The CPU rounds activations in the same groups, and in groups of 64 they lose to Q8_0."""
+INT8_VOCABULARY = QuantizedFormat(codes="uint8", scales=(Factor(torch.float16, 16),), zero=128)
+"""For the embedding, the head and the last feed-forward beside INT8 layers, where errors cost the most."""
 INT4 = QuantizedFormat(codes="uint4", scales=_BYTE_TIMES_ROW, zero=8)
 """4.25 bits a weight. Groups of 64 lose to Q4_0, even with zero points. So do minimums, despite their smaller
 squared error: the largest activations meet small weights, which need a code that is exactly 0."""
 INT4_VOCABULARY = QuantizedFormat(codes="uint6", scales=_BYTE_TIMES_ROW, zero=32)
-"""For the embedding and the head beside INT4 layers, since 4 bits there would cost the most accuracy."""
+"""For the same matrices beside INT4 layers."""
 FP8 = QuantizedFormat(codes="e4m3", scales=(Factor(torch.float32, 0),))
 
 # The grids to try: how many steps from zero a group's largest magnitude lies.
 _PEAK_STEPS: dict[QuantizedFormat, tuple[float, ...]] = {
     INT8: tuple(range(119, 129)),
+    INT8_VOCABULARY: tuple(range(119, 129)),
     INT4: (6.8, 7.1, 7.4, 7.7, 8, 8.3, 8.6, 8.9),
     INT4_VOCABULARY: (29, 29.7, 30.4, 31.1, 31.8, 32.5),
 }

@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.quantization import accuracy, reference_logits, text_ids, ullage_logits
 from tests.support.server import SMOLLM
-from ullage_kernels.quantizing import FP8, INT4, INT4_VOCABULARY, INT8, quantize
+from ullage_kernels.quantizing import FP8, INT4, INT4_VOCABULARY, INT8, INT8_VOCABULARY, quantize
 
-WHOLE_CODES = {"int8": INT8, "int4": INT4, "vocabulary": INT4_VOCABULARY}
+WHOLE_CODES = {"int8": INT8, "int4": INT4, "int8 head": INT8_VOCABULARY, "int4 head": INT4_VOCABULARY}
 whole_codes = pytest.mark.parametrize("format", WHOLE_CODES.values(), ids=WHOLE_CODES)
 every_format = pytest.mark.parametrize("format", [*WHOLE_CODES.values(), FP8], ids=[*WHOLE_CODES, "fp8"])
 

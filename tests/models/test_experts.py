@@ -13,7 +13,7 @@ from ullage.config.settings import Speculation
 from ullage.memory.seal import Seal
 from ullage.messages.errors import LoadError
 from ullage_kernels.cpu.kernels import CpuKernels
-from ullage_kernels.quantizing import INT8, quantize
+from ullage_kernels.quantizing import INT8, INT8_VOCABULARY, quantize
 from ullage_kernels.reference.kernels import ReferenceKernels
 
 IDS = random_ids(70, TINY_VOCAB_SIZE)
@@ -43,9 +43,12 @@ def test_experts_load_as_transformers_holds_them_in_memory(copied_case, name):
 def test_int8_rounds_every_matrix_but_the_routers(copied_case, name, kernels_type):
     folder, model = copied_case(name)
     rounded = type(model).from_pretrained(folder)
+    last = f"layers.{model.config.num_hidden_layers - 1}."
+    finer = ("embed_tokens", "lm_head", f"{last}mlp", f"{last}block_sparse_moe")
     for key, weight in rounded.named_parameters():
         if weight.ndim > 1 and not key.endswith(("router.weight", "gate.weight")):
-            weight.data = quantize(weight.data.flatten(0, -2), INT8).dequantized().reshape_as(weight)
+            format = INT8_VOCABULARY if any(part in key for part in finer) else INT8
+            weight.data = quantize(weight.data.flatten(0, -2), format).dequantized().reshape_as(weight)
 
     logits = run_decoder(load_decoder(folder, kernels_type=kernels_type, quantization="int8"), IDS)
 

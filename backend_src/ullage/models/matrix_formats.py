@@ -10,10 +10,10 @@ from ullage.config.quantization import MatrixRole, Scheme, StoredQuantization
 from ullage.models.checkpoints.quantized.registry import packing_of
 from ullage.models.checkpoints.weight_slices import LinearSlice
 from ullage_kernels.formats import SMALLEST_GROUP, Factor, MatrixFormat, QuantizedFormat
-from ullage_kernels.quantizing import FP8, INT4, INT4_VOCABULARY, INT8
+from ullage_kernels.quantizing import FP8, INT4, INT4_VOCABULARY, INT8, INT8_VOCABULARY
 
 # By the `quantization` setting: the layers' format, and the embedding's and head's. None is floats.
-_AT_LOAD = {"int8": (INT8, INT8), "int4": (INT4, INT4_VOCABULARY), "fp8": (FP8, None)}
+_AT_LOAD = {"int8": (INT8, INT8_VOCABULARY), "int4": (INT4, INT4_VOCABULARY), "fp8": (FP8, None)}
 _MOST_SHARED_ROWS = 128
 
 
