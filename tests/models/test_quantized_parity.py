@@ -142,7 +142,12 @@ EXPORTED = {
         GROUPS | {"format": "auto_round", "layer_config": OVERRIDES},
         {"uint4", "uint8"},
     ),
-    "auto-round-awq": ("llama", "auto_round", GROUPS | {"format": "auto_round", "sym": False}, {"uint4"}),
+    "auto-round-awq": (
+        "llama",
+        "auto_round",
+        GROUPS | {"format": "auto_round:auto_awq", "sym": False},
+        {"uint4"},
+    ),
     "auto-round-gptq-v2": (
         "llama",
         "auto_round",
@@ -164,29 +169,43 @@ EVERY_CASE = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def quantized(tmp_path_factory):
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("quantized")
+
+
+def floats(root, case):
+    if not (folder := root / "floats" / case).exists():
+        save_floats(folder, case)
+    return folder
+
+
+def export_all(root, library):
+    cases = {name: case for name, case in EXPORTED.items() if case[1] == library}
+    export(*((library, floats(root, case[0]), root / name, case[2]) for name, case in cases.items()))
+
+
+# Fixtures, so that an export that fails is not tried again by each test.
+@pytest.fixture(scope="module")
+def auto_round(root):
+    export_all(root, "auto_round")
+
+
+@pytest.fixture(scope="module")
+def modelopt(root):
+    export_all(root, "modelopt")
+
+
+@pytest.fixture(scope="module")
+def quantized(root, request):
     """By name, a checkpoint's folder, and transformers' logits for `IDS`."""
-    root = tmp_path_factory.mktemp("quantized")
-
-    @cache
-    def floats(case):
-        save_floats(root / "floats" / case, case)
-        return root / "floats" / case
-
-    @cache
-    def export_all(library):
-        cases = {name: case for name, case in EXPORTED.items() if case[1] == library}
-        export(
-            *((library, floats(case), root / name, options) for name, (case, _, options, _) in cases.items())
-        )
 
     @cache
     def write(name):
         if name in EXPORTED:
-            export_all(EXPORTED[name][1])
+            request.getfixturevalue(EXPORTED[name][1])
         else:
             case, writer, _ = WRITTEN[name]
-            writer(floats(case), root / name)
+            writer(floats(root, case), root / name)
         return root / name, oracle_logits(unpacked_model(root / name), IDS)
 
     return write
