@@ -145,7 +145,7 @@ EXPORTED = {
     "auto-round-awq": (
         "llama",
         "auto_round",
-        GROUPS | {"format": "auto_round:auto_awq", "sym": False},
+        GROUPS | {"format": "auto_round", "sym": False},
         {"uint4"},
     ),
     "auto-round-gptq-v2": (

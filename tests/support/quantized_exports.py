@@ -39,8 +39,8 @@ def auto_round(source, folder, format, reordered=False, **options):
     tokenizer = AutoTokenizer.from_pretrained(source)
     rounder = AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **options)
     gc.freeze()  # the library collects after every layer
-    rounder.quantize()
-    rounder.save_quantized(str(folder), format=format)
+    _, saved = rounder.quantize_and_save(f"{folder}-export", format=format)  # names a subfolder itself
+    Path(saved).rename(folder)
     if reordered:
         _reorder(folder)
     stored = _load(folder)
