@@ -37,6 +37,11 @@ def test_with_no_model_the_real_cpu_kernels_pass_and_the_report_names_the_machin
     assert f"torch {torch.__version__}" in report and "usable cores" in report
 
 
+def test_with_no_model_a_checkpoints_quantisation_is_refused(run):
+    message, _ = run("--device", "cpu", "--quantization", "awq")
+    assert "quantization is 'awq', but a small Llama is not quantised" in message
+
+
 def test_a_wrong_kernel_fails_by_name_and_the_others_are_still_reported(run, tiny_llama, monkeypatch):
     class WrongAttention(ReferenceKernels):
         def attend(self, qkv, attention, batch, cache, out):

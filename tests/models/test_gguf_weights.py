@@ -15,8 +15,8 @@ from tests.models.test_sharding import ThreadRank
 from tests.support.bare_decoder import load_decoder, oracle_logits, random_ids, run_decoder
 from tests.support.gguf_files import quantized, read_by_transformers, tiny_model, write_gguf
 from tests.support.tiny import TINY_VOCAB_SIZE
-from ullage.config.quantization import Scheme
-from ullage.models.checkpoints.gguf.tensors import BLOCK_TYPES
+from ullage.config.quantization import GGML_CODES, Scheme
+from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.mapped_file import MappedFile
 from ullage.models.checkpoints.quantized.packing import StoredMatrix
 from ullage.models.checkpoints.quantized.registry import packing_of
@@ -75,11 +75,11 @@ def assert_close(logits, expected):
     torch.testing.assert_close(logits, expected, rtol=0, atol=3e-4)
 
 
-@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("kind", GGML_CODES)
 def test_a_block_keeps_its_values_and_its_size(kind):
     blocks = quantized(np.random.default_rng(0).normal(size=(2, 5, 512)).astype(np.float32), kind)
     matrix = StoredMatrix(name="experts", shape=(5, 512), expert=(1, 2))
-    packing = packing_of(Scheme(packing="gguf", codes=kind))
+    packing = packing_of(Scheme(packing=kind, codes=GGML_CODES[kind]))
     rows = packing.read(matrix, {"blocks": torch.from_numpy(blocks)}, slice(1, 4))
 
     expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])[1, 1:4]
@@ -174,6 +174,25 @@ def test_a_file_in_floats_can_be_quantised_as_it_loads(tmp_path):
     from_gguf, from_original = (run_decoder(decoder, IDS) for decoder in loaded)
     assert torch.equal(from_gguf, from_original)
     assert not torch.allclose(from_gguf, oracle_logits(model, IDS), atol=1e-3)
+
+
+@pytest.mark.parametrize("place", [0, 2], ids=["scale", "minimum"])
+def test_a_factor_that_is_not_finite_is_refused(tmp_path, place):
+    path = write_gguf(tmp_path / "tiny.gguf", tiny_model(), {"": "Q4_1"})
+    tensor = next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "blk.1.attn_q.weight")
+    tensor.data[5, place : place + 2] = np.float16([np.inf]).view(np.uint8)
+    with pytest.raises(LoadError, match=r"layers\.1\.self_attn\.q_proj.* a scale is infinite"):
+        load_decoder(path)
+
+
+def test_a_tensor_that_is_missing_or_of_another_shape_is_named(tmp_path):
+    for values, message in ((None, "lack"), (np.ones((32, 32), np.float32), "has shape")):
+        path = write_gguf(
+            tmp_path / "tiny.gguf", tiny_model(), {"": "Q8_0"}, tensors={"blk.1.attn_v.weight": values}
+        )
+        with pytest.raises(LoadError, match=r"layers\.1\.self_attn\.v_proj") as refusal:
+            load_decoder(path)
+        assert message in str(refusal.value)
 
 
 def test_copied_pages_do_not_stay_in_the_process(tmp_path):

@@ -33,6 +33,7 @@ from ullage.memory.machine import usable_core_count
 from ullage.messages.errors import LoadError
 from ullage.messages.plan import format_bytes
 from ullage.models.checkpoints.opening import open_checkpoint
+from ullage.models.checkpoints.quantized.declared import check_setting
 from ullage.models.sharding import check_rank_count
 from ullage_kernels.operands import Attention, LatentAttention
 from ullage_kernels.self_check import CheckResult
@@ -103,6 +104,8 @@ def check(
 def _check_model(settings: Settings, *, is_named: bool) -> list[str]:
     """The names of the checks that failed."""
     try:
+        if not is_named:
+            check_setting(None, settings)
         builder = _builder(
             settings, open_checkpoint(settings, with_weights=False) if is_named else _SMALL_LLAMA
         )

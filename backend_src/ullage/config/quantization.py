@@ -12,6 +12,14 @@ MatrixRole = Literal["embedding", "head", "layer"]
 
 MATCH_TIMEOUT_SECONDS = 5
 
+# The types of GGUF's blocks that are read. Each is a packing of its own, with these codes.
+GGML_CODES = {
+    **dict.fromkeys(("Q4_0", "Q4_1", "Q4_K"), "uint4"),
+    **dict.fromkeys(("Q5_0", "Q5_1", "Q5_K"), "uint5"),
+    "Q6_K": "uint6",
+    "Q8_0": "uint8",
+}
+
 _EXPERT_INDEX = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _compiled = lru_cache(maxsize=8192)(regex.compile)  # unlike `re`, it can give up on a config's pattern
 
@@ -20,7 +28,7 @@ class Scheme(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one matrix is stored."""
 
     packing: str  # a key of the registry of packings
-    codes: str  # as `ullage_kernels.formats.Codes`, unless the packing has names of its own
+    codes: str  # as `ullage_kernels.formats.Codes`
     group_size: int = 0  # columns that share a scale, or 0 for the whole row
     group_rows: int = 1  # rows that share it
     scale_dtype: str = "float16"  # as torch names it

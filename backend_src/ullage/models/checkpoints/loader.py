@@ -174,6 +174,8 @@ def _read_packed(
     for offset, rows in slabs(wanted.rows, wanted.shape[1]):
         try:
             whole = packing.read(wanted, parts, slice(rows.start, rows[-1] + 1))[:: rows.step]
+            if not all(each.float().isfinite().all() for each in whole.factors):
+                raise ValueError("a scale is infinite or not a number. Download or quantise the model again")
         except ValueError as error:
             path = next(iter(parts.values())).stored.path
             raise LoadError(f"Tensor {wanted.name!r} in {path} cannot be read: {error}.") from None

@@ -23,6 +23,7 @@ _PADDING = re.compile(r"\[PAD[0-9]+\]")  # what llama.cpp calls a row of the emb
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _OPEN_WITH_BOS = (*LLAMA3_SPLITS, "tekken")  # if the file does not say
 _MATCH_WHOLE_WORDS = (*LLAMA3_SPLITS, "tekken", "smaug-bpe")
+_SPLIT_AS_GPT2 = ("gpt-2", "smollm")
 _TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 
 
@@ -77,7 +78,7 @@ def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
     backend = Tokenizer(BPE(ids, _merges(vocabulary), ignore_merges=name in _MATCH_WHOLE_WORDS))
     if name in QWEN_SPLITS:
         backend.normalizer = normalizers.NFC()
-    pattern = GGUF_PRE_TOKENIZER_SPLITS.get(name)
+    pattern = None if name in _SPLIT_AS_GPT2 else GGUF_PRE_TOKENIZER_SPLITS[name]
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
             *([pre_tokenizers.Digits(individual_digits=True)] if name == "smollm" else []),

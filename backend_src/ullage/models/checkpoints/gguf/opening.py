@@ -9,14 +9,14 @@ import msgspec
 import numpy as np
 
 from ullage.config.checkpoint import Checkpoint, DecoderSpec
-from ullage.config.quantization import Scheme, StoredQuantization
+from ullage.config.quantization import GGML_CODES, Scheme, StoredQuantization
 from ullage.config.settings import Settings
 from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.generation_config import sampling_defaults
 from ullage.models.checkpoints.gguf.config import GgufConfig
 from ullage.models.checkpoints.gguf.finding import TYPE_REMEDY, GgufFiles
 from ullage.models.checkpoints.gguf.header import Header, TensorEntry, read_header, read_streamed_header
-from ullage.models.checkpoints.gguf.tensors import BLOCK_TYPES, FLOAT_TYPES, ROPE_DIVISORS, transformers_name
+from ullage.models.checkpoints.gguf.tensors import FLOAT_TYPES, ROPE_DIVISORS, transformers_name
 from ullage.models.checkpoints.gguf.vocabulary import end_token_ids, read_vocabulary
 from ullage.models.checkpoints.hub_repository import HubRepository
 from ullage.models.checkpoints.quantized.declared import check_setting
@@ -113,12 +113,12 @@ def _schemes(tensors: Iterable[TensorEntry]) -> dict[str, Scheme]:
                 f"the model has no place for its tensor {tensor.name[:80]!r}. Use a file of the whole model, "
                 "as llama.cpp's convert_hf_to_gguf.py writes it today"
             )
-        if tensor.type in BLOCK_TYPES and len(tensor.shape) > 1:
-            schemes[name] = Scheme(packing="gguf", codes=tensor.type)
+        if tensor.type in GGML_CODES and len(tensor.shape) > 1:
+            schemes[name] = Scheme(packing=tensor.type, codes=GGML_CODES[tensor.type])
         elif tensor.type not in FLOAT_TYPES:
             raise ValueError(
                 f"its tensor {tensor.name} is in {tensor.type}, which is not supported. {TYPE_REMEDY}, whose "
-                f"matrices are in {', '.join(BLOCK_TYPES)} or floats"
+                f"matrices are in {', '.join(GGML_CODES)} or floats"
             )
     return schemes
 

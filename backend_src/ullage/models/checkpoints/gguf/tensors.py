@@ -8,7 +8,6 @@ from ullage.models.checkpoints.gguf.header import TensorEntry
 from ullage.models.checkpoints.weight_file import StoredTensor
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
 ROPE_DIVISORS = "rope_freqs.weight"  # Llama 3's rope scaling, which is part of the config and no weight
 
 EXPERT_NAMES = tuple(

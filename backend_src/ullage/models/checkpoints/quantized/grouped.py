@@ -42,8 +42,6 @@ class GroupedPacking:
     ) -> QuantizedRows:
         format = self.format(codes.shape[1])
         factors = [each.view(factor.dtype) for each, factor in zip(scales, format.scales, strict=True)]
-        if not all(each.float().isfinite().all() for each in factors):
-            raise ValueError("a scale is infinite or not a number. Download or quantise the model again")
         if isinstance(format.zero, Factor):
             assert zeros is not None
             factors.append(zeros)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from ullage.config.quantization import Scheme
-from ullage.models.checkpoints.gguf.packing import GgufPacking
+from ullage.config.quantization import GGML_CODES, Scheme
 from ullage.models.checkpoints.quantized.column_major import Awq, Gptq
+from ullage.models.checkpoints.quantized.ggml_blocks import GgmlBlocks
 from ullage.models.checkpoints.quantized.packing import Packing
 from ullage.models.checkpoints.quantized.row_major import Bytes, Fp4, Words
 
@@ -15,7 +15,7 @@ _PACKINGS: Mapping[str, Callable[[Scheme], Packing]] = {
     "words": Words,
     "bytes": Bytes,
     "fp4": Fp4,
-    "gguf": GgufPacking,
+    **dict.fromkeys(GGML_CODES, GgmlBlocks),
 }
 
 

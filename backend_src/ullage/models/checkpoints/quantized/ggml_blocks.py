@@ -1,14 +1,15 @@
-"""ggml's blocks. A block holds the factors and then the codes of 32 or 256 neighbours in a row."""
+"""GGUF's blocks. A block holds the factors and then the codes of 32 or 256 neighbours in a row."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ullage.config.quantization import Scheme
 from ullage.models.checkpoints.quantized.packing import Part, PartView, StoredMatrix
-from ullage_kernels.formats import Factor, QuantizedFormat
+from ullage_kernels.formats import Codes, Factor, QuantizedFormat
 from ullage_kernels.quantized_rows import QuantizedRows
 
 _Unpacked = tuple[Tensor, ...]
@@ -17,21 +18,25 @@ _Unpacked = tuple[Tensor, ...]
 
 @dataclass(frozen=True)
 class _BlockType:
-    format: QuantizedFormat
     field_bytes: tuple[int, ...]
     unpack: Callable[..., _Unpacked]  # given a uint8 [blocks, bytes] for each field
+    scales: tuple[Factor, ...]
+    zero: int = 0
+    minimums: tuple[Factor, ...] = ()
 
     @property
     def size(self) -> int:
-        return self.format.scales[-1].columns
+        return self.scales[-1].columns
 
 
-class GgufPacking:
+class GgmlBlocks:
     def __init__(self, scheme: Scheme) -> None:
-        self._name, self._type = scheme.codes, _BLOCK_TYPES[scheme.codes]
+        self._name, self._type = scheme.packing, _BLOCK_TYPES[scheme.packing]
+        self._codes = cast(Codes, scheme.codes)
 
     def format(self, column_count: int) -> QuantizedFormat:
-        return self._type.format
+        kind = self._type
+        return QuantizedFormat(codes=self._codes, scales=kind.scales, zero=kind.zero, minimums=kind.minimums)
 
     def parts(self, matrix: StoredMatrix) -> Mapping[str, Part]:
         *rows, columns = matrix.stored_shape
@@ -44,7 +49,7 @@ class GgufPacking:
         stored = parts["blocks"][(matrix.expert[0], rows) if matrix.expert else rows]
         fields = stored.reshape(-1, sum(self._type.field_bytes)).split(list(self._type.field_bytes), dim=1)
         codes, *factors = (each.reshape(len(stored), -1) for each in self._type.unpack(*fields))
-        return QuantizedRows(self._type.format, codes, tuple(factors))
+        return QuantizedRows(self.format(matrix.shape[1]), codes, tuple(factors))
 
 
 def _bit_fields(packed: Tensor, bits: int, run_bytes: int) -> Tensor:
@@ -103,16 +108,12 @@ _PLAIN = (Factor(torch.float16, 32),)
 _NESTED = (Factor(torch.uint8, 32), Factor(torch.float16, 256))
 _SIGNED = (Factor(torch.int8, 16), Factor(torch.float16, 256))
 _BLOCK_TYPES = {
-    "Q8_0": _BlockType(QuantizedFormat(codes="uint8", scales=_PLAIN, zero=128), (2, 32), _q8_0),
-    "Q4_0": _BlockType(QuantizedFormat(codes="uint4", scales=_PLAIN, zero=8), (2, 16), _q4_0),
-    "Q4_1": _BlockType(QuantizedFormat(codes="uint4", scales=_PLAIN, minimums=_PLAIN), (2, 2, 16), _q4_1),
-    "Q5_0": _BlockType(QuantizedFormat(codes="uint5", scales=_PLAIN, zero=16), (2, 4, 16), _q5_0),
-    "Q5_1": _BlockType(QuantizedFormat(codes="uint5", scales=_PLAIN, minimums=_PLAIN), (2, 2, 4, 16), _q5_1),
-    "Q4_K": _BlockType(
-        QuantizedFormat(codes="uint4", scales=_NESTED, minimums=_NESTED), (2, 2, 12, 128), _q4_k
-    ),
-    "Q5_K": _BlockType(
-        QuantizedFormat(codes="uint5", scales=_NESTED, minimums=_NESTED), (2, 2, 12, 32, 128), _q5_k
-    ),
-    "Q6_K": _BlockType(QuantizedFormat(codes="uint6", scales=_SIGNED, zero=32), (128, 64, 16, 2), _q6_k),
+    "Q4_0": _BlockType((2, 16), _q4_0, _PLAIN, zero=8),
+    "Q4_1": _BlockType((2, 2, 16), _q4_1, _PLAIN, minimums=_PLAIN),
+    "Q4_K": _BlockType((2, 2, 12, 128), _q4_k, _NESTED, minimums=_NESTED),
+    "Q5_0": _BlockType((2, 4, 16), _q5_0, _PLAIN, zero=16),
+    "Q5_1": _BlockType((2, 2, 4, 16), _q5_1, _PLAIN, minimums=_PLAIN),
+    "Q5_K": _BlockType((2, 2, 12, 32, 128), _q5_k, _NESTED, minimums=_NESTED),
+    "Q6_K": _BlockType((128, 64, 16, 2), _q6_k, _SIGNED, zero=32),
+    "Q8_0": _BlockType((2, 32), _q8_0, _PLAIN, zero=128),
 }
