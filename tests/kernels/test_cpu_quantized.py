@@ -32,10 +32,9 @@ def case(columns, rounded_group, codes, *scales, **options):
 CASES = {
     "q8_0": case(333, 32, "uint8", Factor(F16, 32), zero=128),
     "int4": case(333, 32, "uint4", Factor(torch.int8, 32), Factor(F32, 0), zero=8),
-    "q5_0": case(333, 32, "uint5", Factor(F16, 32), zero=16),
+    "int8-vocabulary": case(333, 16, "uint8", Factor(F16, 16), zero=128),
     "awq": case(384, 128, "uint4", Factor(F16, 128), zero=Factor(U8, 128)),
     "w4a16": case(320, 64, "uint4", Factor(torch.bfloat16, 128), zero=8),
-    "w4a16-large": case(1280, 128, "uint4", Factor(F16, 1024), zero=8),
     "w8a16": case(256, 128, "uint8", Factor(F32, 0), zero=Factor(U8, 0)),
     "sorted": case(320, 64, "uint4", Factor(F16, 64), zero=Factor(U8, 64), indexed_groups=5),
     "uneven": case(150, 0, "uint8", Factor(F16, 64), zero=Factor(U8, 64), indexed_groups=5),

@@ -20,9 +20,9 @@ ACTIVATION_CODES: dict[Activation | None, int] = {
 
 LOG2_E = math.log2(math.e)
 
-ROUNDER_BITS = 0x4B40_0000
 ROUNDER = 1.5 * 2**23
 """Adding ROUNDER rounds a small float32 to an integer, which is then the low bits of the sum."""
+ROUNDER_BITS = 0x4B40_0000
 
 
 @inlined

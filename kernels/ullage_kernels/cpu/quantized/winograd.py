@@ -7,7 +7,8 @@ units of which only two multiply, so taking most quads in such pairs keeps all f
 in a byte, which limits this to narrow codes and x to `Layout.largest_input`. The first factor is unsigned and
 the second signed, so w1 and w0 are biased to centre them. All of it is exact, and changes no result.
 
-The sums start from the bits of ROUNDER, which makes them floats with no conversion.
+A sum and the weights' excess both start from the bits of ROUNDER. Read as floats, their difference is then
+the dot product, with no conversion.
 """
 
 from typing import Any
