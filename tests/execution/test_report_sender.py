@@ -11,8 +11,8 @@ from ullage.messages.engine import Started, StepReport
 class Paced:
     """Steps of `step_ms` each, with a gap of 25 ms."""
 
-    def __init__(self, folder, step_ms):
-        self.rig, self.writes, self._now_ms = Rig(folder), [], 0
+    def __init__(self, folder, step_ms, **settings):
+        self.rig, self.writes, self._now_ms = Rig(folder, **settings), [], 0
         self.sender = ReportSender(lambda *reports: self.writes.append(reports), 25, lambda: self._now_ms)
 
         def report(step):
@@ -48,6 +48,13 @@ def test_a_newcomers_first_token_is_not_held_beside_a_running_reply(tiny_llama):
     paced.start_reply(3)
     paced.start_reply(1)
     assert paced.token_counts() == [1, 2 + 2]
+
+
+def test_the_stub_hears_at_once_of_a_sequence_that_only_waits(tiny_llama):
+    paced = Paced(tiny_llama[0], 1, max_num_seqs=1)
+    paced.start_reply(3)
+    paced.start_reply(1)
+    assert paced.token_counts() == [1, 3]
 
 
 def test_held_tokens_go_out_before_a_start_and_when_the_work_is_aborted(tiny_llama):

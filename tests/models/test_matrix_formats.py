@@ -85,6 +85,18 @@ def test_a_block_is_cut_no_finer_than_the_share_needs(held_format, rows, columns
     assert held_format({"w": BLOCKS}, LinearSlice("w", SHAPE, rows, columns)).scales == (factor,)
 
 
+@pytest.mark.parametrize(("row_count", "rank_count"), [(2688, 2), (1856, 4), (1856, 8), (1024, 4)])
+def test_every_rank_holds_its_share_in_the_same_format(held_format, row_count, rank_count):
+    share = row_count // rank_count
+    runs = [range(first, first + share) for first in range(0, row_count, share)]
+
+    formats = {
+        held_format({"w": BLOCKS}, LinearSlice("w", (row_count, 128), run, range(128))) for run in runs
+    }
+
+    assert len(formats) == 1
+
+
 def test_what_no_one_format_can_hold_is_held_in_floats(held_format):
     gate, up = (LinearSlice(name, SHAPE, range(768), range(384)) for name in ("gate", "up"))
 

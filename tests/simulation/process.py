@@ -12,6 +12,7 @@ from tests.simulation.device import DeviceFailure, ToyRunner
 from tests.simulation.fairness import FairnessWatch
 from tests.support.inline_constraints import constrain
 from ullage.execution.loop import StepLoop
+from ullage.execution.worker.report_sender import ReportSender
 from ullage.messages.engine import Command, Exited, LoadFailed, Ready, Report, Submit
 from ullage.scheduling.block_pool import BlockPool
 from ullage.scheduling.scheduler import Policy, Scheduler
@@ -52,9 +53,10 @@ class SimulatedEngine:
             partial(constrain, toy.text_tools()[1], toy.VOCAB_SIZE, is_late=self._is_mask_late),
             world.scheduling_policy,
         )
-        self._scheduler = Scheduler(world.limits, self._pool, policy, self._report)
+        send = ReportSender(self._report, world.report_gap, lambda: world.now).report
+        self._scheduler = Scheduler(world.limits, self._pool, policy, send)
         self._fairness = FairnessWatch(world, self._scheduler, self._pool)
-        self._loop = StepLoop(self._scheduler, ToyRunner(world, self._pool), self._report)
+        self._loop = StepLoop(self._scheduler, ToyRunner(world, self._pool), send)
 
     @property
     def idle(self):
@@ -109,8 +111,10 @@ class SimulatedEngine:
             self.state = "waiting to be killed"
             self._report(LoadFailed("simulated", short_of_memory=self._start == "short of memory"))
 
-    def _report(self, report):
-        self.outbox.put(_REPORTS.decode(msgpack.encode(report)))
+    def _report(self, *reports):
+        self._world.seen["held report"] += len(reports) - 1
+        for report in reports:
+            self.outbox.put(_REPORTS.decode(msgpack.encode(report)))
 
     def _check_blocks(self):
         scheduler, pool = self._scheduler, self._pool

@@ -20,6 +20,7 @@ from ullage.serving.recovery.supervisor import Supervisor
 
 SEEDS = range(600)
 PICTURE_SEEDS = range(1005, 1505, 10)  # of worlds where most requests want the image encoder
+HOLDING_SEEDS = range(600, 800, 4)  # of worlds whose engine holds reports back
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +39,11 @@ def test_every_request_ends_once_with_its_undisturbed_output():
     states = ["saved state", "restored state"]
     events = endings + starts + work + windows + sharing + streams + states
     assert [event for event in events if seen[event] < 20] == []
+
+
+def test_reports_that_a_crash_loses_change_no_answer():
+    seen = simulate(HOLDING_SEEDS)
+    assert seen["held report"] > 100 and seen["replay"] > 20
 
 
 def test_requests_that_compete_for_the_image_encoder_all_end_rightly():

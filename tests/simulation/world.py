@@ -59,6 +59,7 @@ class World:
         self.delay = random.randint(0, LONGEST_DELAY_SECONDS)
         self.impatience = random.choice([0, 0.2, 0.6])
         self._stop_chance = random.choice([0, 0, 0.02, 0.15])
+        self.report_gap = 3 if seed % 4 == 0 and seed >= 600 else 0
         self._failed_start_chance = random.choice([0, 0.3, 0.9]) if self._stop_chance else 0
         self._glitch_chance = random.choice([0, 0.02])
         self._down_since = None

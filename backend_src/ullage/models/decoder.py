@@ -28,12 +28,19 @@ class Decoder:
 
         vocab_rows = vocab_rows_per_rank(spec, self.ranks.size)
         self.first_vocab_id = self.ranks.rank * vocab_rows
-        self._vocab_ids = range(spec.vocab_size)[self.first_vocab_id :][:vocab_rows]
         names, shape = spec.names, (vocab_rows, spec.hidden_size)
-        table_format = context.format_of(self.vocabulary_slice(names.embedding), role="embedding")
+
+        def first_share(
+            module: str,
+        ) -> LinearSlice:  # the last rank's may be shorter, but has the same format
+            return LinearSlice(
+                module, (spec.vocab_size, spec.hidden_size), range(vocab_rows), range(shape[1])
+            )
+
+        table_format = context.format_of(first_share(names.embedding), role="embedding")
         self.embedding = self.head = context.matrix("embedding", shape, table_format)
         if not spec.tied_head:
-            heads = [[self.vocabulary_slice(name)] for name in names.heads]
+            heads = [[first_share(name)] for name in names.heads]
             self.head = context.matrix("head", shape, context.formats.of_parts(heads, [""], "head"))
         self.positions: Matrix | None = None
         if spec.first_position_row is not None:
@@ -67,11 +74,6 @@ class Decoder:
         self._update = context.activations("hidden.update", spec.hidden_size)
         logits_shape = (self.kernels.bounds.sampler_rows, vocab_rows)
         self._logits = context.scratch("logits", logits_shape, self.kernels.activation_dtype)
-
-    def vocabulary_slice(self, module: str) -> LinearSlice:
-        """This rank's rows of a stored embedding or head."""
-        shape = (self.spec.vocab_size, self.spec.hidden_size)
-        return LinearSlice(module, shape, self._vocab_ids, range(shape[1]))
 
     def embed(self, ids: Tensor, batch: Batch) -> Tensor:
         """`[tokens, hidden]`, whose rows the caller may overwrite before it passes them to `forward`."""

@@ -78,12 +78,13 @@ class MatrixFormats:
 
 
 def _shared_rows(block_rows: int, parts: Sequence[LinearSlice]) -> int:
-    """The most rows that share a factor once the parts are stacked, if `block_rows` did in the checkpoint."""
-    shared, first_row = gcd(block_rows, _MOST_SHARED_ROWS), 0
+    """How many rows still share a factor once the parts are stacked, if `block_rows` did in the checkpoint.
+
+    Ranks' runs start a run's length apart, so they all get one answer, as their plans must.
+    """
+    shared = gcd(block_rows, _MOST_SHARED_ROWS)
     for part in parts:
         rows = part.rows
-        block_starts = range(rows.start - rows.start % block_rows + block_rows, rows.stop, block_rows)
-        offsets = (-((rows.start - start) // rows.step) for start in block_starts[:2])  # the rest repeat
-        shared = gcd(shared, first_row, *(offset for offset in offsets if offset < len(rows)))
-        first_row += len(rows)
+        if len(parts) > 1 or len(rows) < part.shape[0]:
+            shared = gcd(shared, block_rows // rows.step, rows.start // rows.step, len(rows))
     return shared if shared >= SMALLEST_GROUP else 1

@@ -80,7 +80,10 @@ class _Layout:
         return [glob.escape(name) for name in files.part_names(head)]
 
     def _vocabulary(self, module: str, matrix: Matrix) -> WeightSlice:
-        return weight_slice(self._decoder.kernels, matrix, self._decoder.vocabulary_slice(module))
+        spec = self._spec
+        rows = range(spec.vocab_size)[self._decoder.first_vocab_id :][: matrix.rows]
+        part = LinearSlice(module, (spec.vocab_size, spec.hidden_size), rows, range(spec.hidden_size))
+        return weight_slice(self._decoder.kernels, matrix, part)
 
     def _has(self, module: str) -> bool:
         return self._files is not None and self._files.has(f"{module}.weight")

@@ -69,6 +69,7 @@ def start_runner(builder: RunnerBuilder, memory: DeviceMemory, frozen_plan: Memo
         slowest_seconds = warm_up(runner, builder.limits, layout)
     runtime_bytes = builder.sizing.runtime_bytes(_used_bytes(memory))
     plan = _size_pool(builder, memory, frozen_plan, runtime_bytes)
+    assert smallest(plan.block_count) == plan.block_count, "the ranks' pools differ"
 
     runner.detach()
     memory.release_unused()

@@ -22,19 +22,24 @@ class ReportSender:
         self._clock = clock
         self._held: list[Started | StepReport] = []
         self._sent_at = self._reported_at = -inf
+        self._queued_count = 0
 
     def report(self, report: Started | StepReport) -> None:
         now = self._clock()
         next_report_at, self._reported_at = now + (now - self._reported_at), now
         self._held.append(report)
-        if next_report_at >= self._sent_at + self._gap_seconds or not _may_wait(report):
+        if next_report_at >= self._sent_at + self._gap_seconds or not self._may_wait(report):
             self._send(*self._held)
             self._held.clear()
             self._sent_at = now
+            if isinstance(report, StepReport):
+                self._queued_count = report.occupancy.queued_count
 
+    def _may_wait(self, report: Started | StepReport) -> bool:
+        """Only a step of replies that all go on is sure to be followed by another, and by one no longer.
 
-def _may_wait(report: Started | StepReport) -> bool:
-    """Only a step of replies that all go on is sure to be followed by another, and by one no longer."""
-    if isinstance(report, Started) or not report.deltas:
-        return False
-    return all(delta.may_wait for delta in report.deltas)
+        News of a newly queued sequence goes at once, since until then a crash would be a strike against it.
+        """
+        if isinstance(report, Started) or report.occupancy.queued_count != self._queued_count:
+            return False
+        return bool(report.deltas) and all(delta.may_wait for delta in report.deltas)

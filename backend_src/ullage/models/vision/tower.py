@@ -101,7 +101,7 @@ class Tower:
         return Merger(patch_norm=patch_norm, merged_norm=merged_norm, matrices=matrices)
 
     def _matrix(self, rows: int, columns: int, *, bias: bool = True, gated: bool = False) -> Matrix:
-        floats = self.kernels.bounds.weight_dtype  # int8 is for the decoder alone
+        floats = self.kernels.bounds.weight_dtype  # only the decoder is quantised
         matrix = self.kernels.matrix(
             self._weights, PLAN_LINE, (rows, columns), floats, bias=bias, gated=gated
         )
