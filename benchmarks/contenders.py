@@ -70,7 +70,7 @@ def _llama(contender: str, program: Path, settings: str, workload: Workload, set
     file = setup.width.gguf_file(setup.peers.gguf_folder, setup.model)
     # Exactly as many slots as the workload has streams, each with just enough cache.
     slots, shape = workload.shape.concurrency, workload.shape
-    context = slots * (shape.input_tokens + shape.output_tokens + 64)
+    context = slots * (shape.most_input_tokens + shape.output_tokens + 64)
     command = [str(program), "-m", str(file), "--alias", MODEL_ID, "--host", "127.0.0.1", "--port", API_PORT]
     command += ["-t", str(setup.thread_count), "-np", str(slots), "-c", str(context)]
     command += f"{_FIXED_FLAGS[contender]} {settings}".split()

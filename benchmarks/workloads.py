@@ -27,6 +27,11 @@ class Shape:
     request_count: int = 1
     concurrency: int = 1
 
+    @property
+    def most_input_tokens(self) -> int:
+        """A tokenizer may add a BOS, and may split a few of the words, as Granite's does."""
+        return self.input_tokens + 1 + self.input_tokens // 8
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -92,11 +97,8 @@ def run_shape(url: str, model: str, shape: Shape, sampling: Mapping[str, float],
     for trace in traces:
         if trace.error:
             raise BenchmarkError(trace.error)
-        # A tokenizer may add a BOS.
-        if (
-            trace.input_tokens - shape.input_tokens not in (0, 1)
-            or trace.output_tokens != shape.output_tokens
-        ):
+        prompt_fits = shape.input_tokens <= trace.input_tokens <= shape.most_input_tokens
+        if not prompt_fits or trace.output_tokens != shape.output_tokens:
             raise BenchmarkError(
                 f"The server counted {trace.input_tokens} tokens in and {trace.output_tokens} out, "
                 f"not {shape.input_tokens} and {shape.output_tokens}."

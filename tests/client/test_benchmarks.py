@@ -101,8 +101,8 @@ def test_each_workload_times_its_own_phase():
     assert [WORKLOADS[name].tokens_per_second([trace]) for name in "ABC"] == [3 / 6, 4 / 8, 100 / 2]
 
 
-@pytest.mark.parametrize("shape", [Shape(7, 3), Shape(8, 2)])
-def test_a_server_that_does_less_work_fails_its_turn(triton, http, shape):
+@pytest.mark.parametrize("shape", [Shape(7, 3), Shape(8, 2), Shape(5, 2)])
+def test_a_server_that_does_other_work_fails_its_turn(triton, http, shape):
     triton.say("a", "b")  # the fake counts 7 tokens in
     run_shape(str(http.base_url), "llm", Shape(7, 2), {}, "prompts")
     with pytest.raises(BenchmarkError, match="counted"):
