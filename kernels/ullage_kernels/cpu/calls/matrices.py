@@ -1,5 +1,7 @@
 """Reserving and filling matrices, and their products."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -144,7 +146,7 @@ class MatrixCalls(Launcher):
         return layout_of(format, columns, gate_count, self.bounds.weight_dtype != torch.float32)
 
     def _weights(self, matrix: Matrix, format: QuantizedFormat) -> Weights:
-        factors = tuple(map(Tensor.data_ptr, matrix.factors)) + (0,) * (MOST_FACTORS - len(matrix.factors))
+        factors: Any = (*map(Tensor.data_ptr, matrix.factors), *[0] * (MOST_FACTORS - len(matrix.factors)))
         return Weights(
             self._layout(format, matrix.columns, _gate_count(matrix)),
             matrix.values.data_ptr(),
