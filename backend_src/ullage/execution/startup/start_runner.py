@@ -46,7 +46,8 @@ def start_runner(builder: RunnerBuilder, memory: DeviceMemory, frozen_plan: Memo
     _size_pool(builder, memory, frozen_plan, runtime_bytes=_used_bytes(memory))
     arena = Arena(builder.ledger, memory)
     runner = builder.build(arena)
-    torch.set_num_threads(builder.bounds.thread_count)
+    # Unpacking is thousands of small operations, whose OpenMP barriers stall when a core is busy elsewhere.
+    torch.set_num_threads(1 if builder.formats.method else builder.bounds.thread_count)
     builder.load(runner)
     checksum = total(weights_checksum(arena.weights))
     if frozen_plan and checksum != frozen_plan.weights_checksum:
