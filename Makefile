@@ -24,7 +24,7 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED) $(EXPORTERS)/installed
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile -m slow $(ARGS)
 
-test-large: $(INSTALLED)
+test-large: $(INSTALLED) $(EXPORTERS)/installed
 	$(BIN)/python -m pytest -m large $(ARGS)
 
 test-deployment: $(INSTALLED)

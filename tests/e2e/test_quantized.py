@@ -13,8 +13,6 @@ from tests.support.server import SMOLLM, Server
 from ullage.config.settings import Settings
 from ullage.models.checkpoints.opening import open_checkpoint
 
-pytestmark = pytest.mark.slow
-
 # 128 does not divide the model's 576 columns. GPTQ allows a short last group, and AWQ does not.
 FORMATS = {
     "awq": {"format": "auto_awq", "scheme": "W4A16", "group_size": 64, "sym": False},
@@ -23,15 +21,15 @@ FORMATS = {
 TEXT = "The keeper climbed the stairs at dusk, lit the lamp, and wrote down the weather and each ship. " * 3
 
 
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    root, source = tmp_path_factory.mktemp("smollm"), Path(open_checkpoint(Settings(model=SMOLLM)).folder)
-    export(*(("auto_round", source, root / name, options) for name, options in FORMATS.items()))
-    return root
+def exported(folder, name):
+    source = Path(open_checkpoint(Settings(model=SMOLLM)).folder)
+    export(("auto_round", source, folder / name, FORMATS[name]))
+    return folder / name
 
 
-def test_awq_in_float32_matches_transformers(exported):
-    folder = exported / "awq"
+@pytest.mark.slow
+def test_awq_in_float32_matches_transformers(tmp_path):
+    folder = exported(tmp_path, "awq")
     ids = AutoTokenizer.from_pretrained(folder).encode(TEXT)
     with Server(folder, dtype="float32", quantization="awq_marlin", max_model_len=256) as server:
         reply = scored(server, ids)
@@ -40,8 +38,9 @@ def test_awq_in_float32_matches_transformers(exported):
     assert Oracle(unpacked_model(folder), ids).errors_of_reply(reply, len(ids)).max() < 2e-3
 
 
-def test_gptq_by_default_is_near_transformers_and_a_crowd_changes_no_bit(exported):
-    folder = exported / "gptq"
+@pytest.mark.large
+def test_gptq_by_default_is_near_transformers_and_a_crowd_changes_no_bit(tmp_path):
+    folder = exported(tmp_path, "gptq")
     ids = AutoTokenizer.from_pretrained(folder).encode(TEXT)
     requests = mixed_requests(8, max_tokens=8)
     with Server(folder, max_model_len=2048, enable_prefix_caching=False) as server:
