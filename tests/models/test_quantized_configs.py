@@ -106,6 +106,7 @@ def test_modelopts_own_file_is_read(opened):
         ({"quant_method": "mxfp4"}, EXPERT, "layer", "e2m1"),
         (GPTQ | {"lm_head": True}, "lm_head", "head", "uint4"),
         (GPTQ | {"dynamic": {r"+:.*\.1\..*": {"bits": 8}, "-:.*mlp.*": {}}}, UP, "layer", "uint8"),
+        (GPTQ | {"dynamic": {"lm_head": {}}}, "lm_head", "head", None),
         (GPTQ | {"dynamic": {"-:.*mlp.*": {}}}, UP, "layer", None),
         (GPTQ | {"modules_in_block_to_quantize": [["self_attn.q_proj"]]}, UP, "layer", None),
         (compressed(), "lm_head", "head", "uint4"),

@@ -282,6 +282,28 @@ def test_the_files_overrule_the_configs_list_of_what_is_left_out(quantized, tmp_
     wrong = described | {"ignore": ["re:.*self_attn.*"]}
     save_beside(folder, tmp_path, load_file(folder / WEIGHTS), quantization_config=wrong)
     assert_matches(load_decoder(tmp_path), expected)
+    planned = open_checkpoint(Settings(model=str(tmp_path)), with_weights=False).quantization
+    assert planned.scheme_of(["model.layers.0.self_attn.q_proj.weight"]).codes == "e2m1"
+
+
+def test_quantised_weights_in_a_pickle_are_refused(quantized, tmp_path):
+    folder = shutil.copytree(quantized("nvfp4")[0], tmp_path / "pickled")
+    torch.save(load_file(folder / WEIGHTS), folder / "pytorch_model.bin")
+    (folder / WEIGHTS).unlink()
+    with pytest.raises(LoadError, match="must be in safetensors"):
+        load_decoder(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("base_name", "stem"), [(None, "gptq_model-4bit-32g"), ("own.name", "own.name")])
+def test_an_early_autogptq_folder_loads_though_its_sym_is_wrong(quantized, tmp_path, base_name, stem):
+    source, expected = quantized("gptq-zeros")
+    folder = shutil.copytree(source, tmp_path / "early")
+    edit_json(folder / "config.json", ["quantization_config"])
+    described = {"bits": 4, "group_size": 32, "sym": True, "model_file_base_name": base_name}
+    (folder / "quantize_config.json").write_text(json.dumps(described))
+    (folder / WEIGHTS).rename(folder / f"{stem}.safetensors")
+    assert_matches(load_decoder(folder), expected)
 
 
 def test_experts_that_agree_share_an_entry(quantized):
@@ -389,7 +411,7 @@ def slow(*values):
         slow("mxfp4", "weight_scale", with_first(0xFF), "a scale is infinite or not"),
         slow("modelopt-mixed", "weight_scale", with_first(0x7F), "a scale is infinite or not"),
         slow("modelopt-mixed", "weight_scale_2", None, "lack .*down_proj.weight_scale_2"),
-        slow("gptq", "qzeros", with_first(0), "says that it is symmetric"),
+        slow("gptq", "qzeros", lambda old: old + 0x11111111, "symmetric, but .*checkpoint_format"),
         slow("gptq", "scales", lambda old: old[:1], r"shape \[1, 64\].*implies \[3, 64\]"),
         slow("gptq-order", "g_idx", None, "lack .*down_proj.g_idx"),
         slow("awq", "qzeros", None, "lack .*down_proj.qzeros"),

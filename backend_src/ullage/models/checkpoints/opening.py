@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,9 +18,9 @@ from ullage.config.vision import TEXT_ONLY_REMEDY
 from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.generation_config import eos_token_ids, sampling_defaults
 from ullage.models.checkpoints.gguf.finding import find_gguf
-from ullage.models.checkpoints.quantized.declared import describe_quantization
+from ullage.models.checkpoints.quantized.declared import describe_quantization, weight_file_names
 from ullage.models.checkpoints.quantized.headers import from_headers, unquantized_dtype
-from ullage.models.checkpoints.sources import Source, open_source
+from ullage.models.checkpoints.sources import LocalSource, Source, open_source
 from ullage.models.checkpoints.tokenizer_names import SETTINGS_FILES, VOCABULARIES, vocabulary_file
 from ullage.models.checkpoints.weight_file import (
     FLOAT_BYTES,
@@ -94,9 +95,21 @@ def _open_folder(settings: Settings, *, with_weights: bool) -> Checkpoint:
         if settings.load_format != "dummy":
             if not has_tokenizer:
                 raise _no_vocabulary(source)
-            load_format = "safetensors" if quantization else settings.load_format
-            weight_files = _fetch_weights(source, _WEIGHT_FILES[load_format])
-    paths = [source.folder / name for name in weight_files]
+            weight_files = (
+                _fetch_quantized(source, quantization.method)
+                if quantization
+                else _fetch_weights(source, _WEIGHT_FILES[settings.load_format])
+            )
+    described_files = weight_files
+    if (
+        quantization
+        and not with_weights
+        and settings.load_format != "dummy"
+        and isinstance(source, LocalSource)
+    ):
+        with suppress(LoadError):  # a plan is exact if the files are here, and needs none
+            described_files = _fetch_quantized(source, quantization.method)
+    paths = [source.folder / name for name in described_files]
     tensors = [tensor for path in paths if path.suffix == ".safetensors" for tensor in list_safetensors(path)]
     # The family's default is a last resort: in another vocabulary that id is an ordinary token.
     eos_ids = eos_ids or eos_token_ids({"eos_token_id": family.eos_token_id}, spec.vocab_size)
@@ -174,7 +187,14 @@ def _fetch_tokenizer(source: Source) -> bool:
     return vocabulary_file(has, read_model_json(settings_path) if settings_path else {}) is not None
 
 
-def _fetch_weights(source: Source, candidates: tuple[str, ...]) -> tuple[str, ...]:
+def _fetch_quantized(source: Source, method: str) -> tuple[str, ...]:
+    candidates = weight_file_names(method, partial(_read_if_there, source))
+    return _fetch_weights(
+        source, candidates, " (quantised weights must be in safetensors: convert a .bin file)"
+    )
+
+
+def _fetch_weights(source: Source, candidates: tuple[str, ...], note: str = "") -> tuple[str, ...]:
     for single in candidates:
         if source.fetch(single):
             names: tuple[str, ...] = (single,)
@@ -188,7 +208,7 @@ def _fetch_weights(source: Source, candidates: tuple[str, ...]) -> tuple[str, ..
                 raise source.absent(f"{name}, which {single}.index.json lists")
             check_weight_file(path)
         return names
-    raise source.absent(f"{' or '.join(candidates)}, whole or in shards with an index")
+    raise source.absent(f"{' or '.join(candidates)}, whole or in shards with an index{note}")
 
 
 def _shard_names(index_path: Path) -> tuple[str, ...]:

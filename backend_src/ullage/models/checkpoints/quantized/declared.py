@@ -1,5 +1,6 @@
 """Finds where a checkpoint says that it is quantised, and refuses what cannot be read, from small files."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ import regex
 from ullage.config.quantization import MATCH_TIMEOUT_SECONDS, StoredQuantization
 from ullage.config.settings import Settings
 from ullage.messages.errors import LoadError
-from ullage.models.checkpoints.quantized.methods import Config, read_method
+from ullage.models.checkpoints.quantized.config_keys import Config
+from ullage.models.checkpoints.quantized.methods import read_method
 
 _AT_LOAD = ("int8", "int4", "fp8")
 _AWQ_OR_GPTQ = ("auto-round", "moe_wna16")  # vLLM's names for readers of both
@@ -52,6 +54,19 @@ def check_setting(method: str | None, settings: Settings) -> None:
             f"quantization is {asked!r}, but {model} is already quantised, with {method}. Remove the "
             f"setting, or set it to {method!r}."
         )
+
+
+def weight_file_names(method: str, read_file: Callable[[str], Config | None]) -> tuple[str, ...]:
+    """Under which a quantised checkpoint may be. AutoGPTQ names its file after its settings."""
+    names = ["model"]
+    if method == "gptq" and (described := read_file("quantize_config.json")):
+        default = f"gptq_model-{described.get('bits', 4)}bit-{described.get('group_size', -1)}g"
+        names += [str(described.get("model_file_base_name") or default), default]
+    return tuple(
+        f"{name}.safetensors"
+        for name in dict.fromkeys(names)
+        if re.fullmatch(r"\w[\w.-]{0,199}", name, re.ASCII)
+    )
 
 
 def _find(config: Config, read_file: Callable[[str], Config | None]) -> tuple[str, str, Any] | None:

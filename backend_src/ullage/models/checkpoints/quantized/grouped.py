@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ullage.config.quantization import Scheme
 from ullage.models.checkpoints.quantized.packing import PartView
+from ullage.models.checkpoints.quantized.parts import ceil_div, codes_per_word, group_count
+from ullage_kernels import row_major
 from ullage_kernels.formats import CODE_BITS, Codes, Factor, QuantizedFormat
 from ullage_kernels.quantized_rows import QuantizedRows
 
@@ -22,10 +24,10 @@ class GroupedPacking:
 
     @property
     def per_word(self) -> int:
-        return 32 // self.bits
+        return codes_per_word(self.scheme)
 
     def group_count(self, column_count: int) -> int:
-        return ceil_div(column_count, self.scheme.group_size or column_count)
+        return group_count(self.scheme, column_count)
 
     def format(self, column_count: int) -> QuantizedFormat:
         scheme = self.scheme
@@ -47,8 +49,8 @@ class GroupedPacking:
             factors.append(zeros)
         elif zeros is not None and (zeros != format.zero).any():
             raise ValueError(
-                "the config says that it is symmetric, but its zero points are not the middle code. Check "
-                "that the config is these weights' own"
+                "it is symmetric, but its zero points are not the middle code. Check that the config is "
+                "these weights' own, and for GPTQ its checkpoint_format"
             )
         groups = None if order is None else self._groups(order[:].int())
         return QuantizedRows(format, codes, tuple(factors), groups)
@@ -74,7 +76,7 @@ class GroupedPacking:
 def unpacked(packed: Tensor, bits: int) -> Tensor:
     """The codes in each row of bytes or words, from the lowest bits up."""
     octets = packed.flatten().contiguous().view(torch.uint8).view(len(packed), -1)
-    return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), dim=-1).flatten(1)
+    return octets if bits == 8 else row_major.unpacked(octets, bits)
 
 
 def covering(rows: slice, size: int) -> tuple[slice, slice]:
@@ -82,7 +84,3 @@ def covering(rows: slice, size: int) -> tuple[slice, slice]:
     skipped = rows.start % size
     runs = slice(rows.start // size, ceil_div(rows.stop, size))
     return runs, slice(skipped, skipped + rows.stop - rows.start)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)

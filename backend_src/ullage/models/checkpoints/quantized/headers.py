@@ -15,11 +15,14 @@ from safetensors import safe_open
 
 from ullage.config.quantization import Scheme, StoredQuantization, with_expert
 from ullage.models.checkpoints.quantized.methods import FP8, INT8, MXFP4, NVFP4
+from ullage.models.checkpoints.quantized.parts import BYTE_SCALES, ceil_div, codes_per_word, group_count
 from ullage.models.checkpoints.weight_file import FLOAT_BYTES, StoredTensor
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales", "_weight_scale")
 _FACTOR_SUFFIXES = (*_SCALE_SUFFIXES, "_zero_point", ".scales")
-_BYTE_SCALES = {"U8": "float8_e8m0fnu", "F8_E8M0": "float8_e8m0fnu"}
+_BY_INPUT = ("awq", "gptq", "gptq_v2")
+# A word of the middle code, or of that less one, at 4 and 8 bits.
+_MIDDLE_WORDS = (0x88888888, 0x77777777, 0x80808080, 0x7F7F7F7F)
 
 
 def from_headers(declared: StoredQuantization, tensors: Sequence[StoredTensor]) -> StoredQuantization:
@@ -53,8 +56,10 @@ class _Headers:
         # One answer for the whole checkpoint, so that matrices which are held as one agree. Both are
         # checked against each matrix as it is read.
         self._symmetric = all(scheme.symmetric for scheme in self._declared)
-        self._reordered = any(scheme.activation_order for scheme in self._declared) and _any_reordered(
-            tensor for tensor in tensors if tensor.name.endswith("g_idx") and tensor.dtype == "I32"
+        if any(scheme.packing in _BY_INPUT for scheme in self._declared):  # early configs have `sym` wrong
+            self._symmetric = all(map(_are_middle_codes, _words(tensors, ".qzeros")))
+        self._reordered = any(scheme.activation_order for scheme in self._declared) and any(
+            (np.diff(table) < 0).any() for table in _words(tensors, "g_idx")
         )
 
     def matrices(self) -> Iterator[tuple[str, Scheme | None]]:
@@ -65,22 +70,22 @@ class _Headers:
             suffix = next(filter(name.endswith, ("_packed", "_blocks")), "")
             if name.endswith(".qweight"):
                 module = name.removesuffix(".qweight")
-                yield f"{module}.weight", self._column_major(module, tensor)
+                yield f"{module}.weight", self._by_input(module, tensor)
             elif tensor.dtype in ("F8_E4M3", "I8", "U8") or suffix:
-                yield name.removesuffix(suffix), self._row_major(name.removesuffix(suffix), suffix, tensor)
+                yield name.removesuffix(suffix), self._by_output(name.removesuffix(suffix), suffix, tensor)
             elif tensor.dtype in FLOAT_BYTES:
                 yield name, None
 
-    def _column_major(self, module: str, codes: StoredTensor) -> Scheme | None:
-        choices = [scheme for scheme in self._declared if scheme.packing in ("awq", "gptq", "gptq_v2")]
+    def _by_input(self, module: str, codes: StoredTensor) -> Scheme | None:
+        choices = [scheme for scheme in self._declared if scheme.packing in _BY_INPUT]
         scales, zeros = (self._tensors.get(f"{module}.{part}") for part in ("scales", "qzeros"))
         if not (choices and scales and zeros and len(scales.shape) == len(zeros.shape) == 2):
             return next(iter(choices), None)
 
         def fits(scheme: Scheme) -> bool:
-            per_word = _codes_per_word(scheme)
+            per_word = codes_per_word(scheme)
             columns = codes.shape[0] * (1 if scheme.packing == "awq" else per_word)
-            expected = (_count(columns, scheme.group_size), _count(scales.shape[1], per_word))
+            expected = (group_count(scheme, columns), ceil_div(scales.shape[1], per_word))
             return (scales.shape[0], zeros.shape[1]) == expected
 
         scheme = next(filter(fits, choices), choices[0])
@@ -91,7 +96,7 @@ class _Headers:
             activation_order=self._reordered and scheme.group_size > 0,
         )
 
-    def _row_major(self, name: str, suffix: str, codes: StoredTensor) -> Scheme | None:
+    def _by_output(self, name: str, suffix: str, codes: StoredTensor) -> Scheme | None:
         usual = self._declared[0].scale_suffix if self._declared else "_scale"
         scale_suffix = next((each for each in _SCALE_SUFFIXES if name + each in self._tensors), usual)
         scales = self._tensors.get(name + scale_suffix)
@@ -110,8 +115,8 @@ class _Headers:
         if not choices:
             return None
         scheme = next((each for each in choices if scales and _fits(each, codes, scales)), choices[0])
-        if scales and (scales.dtype in FLOAT_BYTES or scales.dtype in _BYTE_SCALES):
-            scheme = replace(scheme, scale_dtype=_BYTE_SCALES.get(scales.dtype, scales.dtype))
+        if scales and (scales.dtype in FLOAT_BYTES or scales.dtype in BYTE_SCALES):
+            scheme = replace(scheme, scale_dtype=BYTE_SCALES.get(scales.dtype, scales.dtype))
         has_zeros, has_order = (name + part in self._tensors for part in ("_zero_point", "_g_idx"))
         may_be_symmetric = any(each.symmetric for each in choices if each in self._declared)
         return replace(
@@ -131,7 +136,7 @@ class _Headers:
         with safe_open(shape.path, framework="numpy") as file:
             columns = int(file.get_tensor(shape.name)[-1])
         return [
-            each for each in choices if _count(columns, _codes_per_word(each)) == codes.shape[-1]
+            each for each in choices if ceil_div(columns, codes_per_word(each)) == codes.shape[-1]
         ] or choices
 
 
@@ -141,21 +146,17 @@ def _fits(scheme: Scheme, codes: StoredTensor, scales: StoredTensor) -> bool:
     count = prod(scales.shape)
     if not scheme.group_size:  # a stack of experts may be transposed
         return count in (1, prod(stack), prod(stack) * rows, prod(stack) * columns if stack else 1)
-    columns *= _codes_per_word(scheme) if scheme.packing == "words" else 1
-    return count == prod(stack) * _count(rows, scheme.group_rows) * _count(columns, scheme.group_size)
+    columns *= codes_per_word(scheme) if scheme.packing == "words" else 1
+    return count == prod(stack) * ceil_div(rows, scheme.group_rows) * group_count(scheme, columns)
 
 
-def _any_reordered(tables: Iterable[StoredTensor]) -> bool:
-    for path, in_file in groupby(tables, key=lambda table: table.path):
+def _words(tensors: Iterable[StoredTensor], suffix: str) -> Iterator[np.ndarray]:
+    """The values of each int32 tensor whose name ends so. They are a small share of a file."""
+    found = (tensor for tensor in tensors if tensor.name.endswith(suffix) and tensor.dtype == "I32")
+    for path, in_file in groupby(found, key=lambda tensor: tensor.path):
         with safe_open(path, framework="numpy") as file:
-            if any((np.diff(file.get_tensor(table.name).ravel()) < 0).any() for table in in_file):
-                return True
-    return False
+            yield from (file.get_tensor(tensor.name).ravel() for tensor in in_file)
 
 
-def _codes_per_word(scheme: Scheme) -> int:
-    return 8 if scheme.codes == "uint4" else 4
-
-
-def _count(size: int, group_size: int) -> int:
-    return -(-size // group_size) if group_size else 1
+def _are_middle_codes(words: np.ndarray) -> bool:
+    return any((words.view(np.uint32) == middle).all() for middle in _MIDDLE_WORDS)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from ullage.config.quantization import GGML_CODES, Scheme
-from ullage.models.checkpoints.quantized.column_major import Awq, Gptq
+from ullage.models.checkpoints.quantized.by_input import Awq, Gptq
+from ullage.models.checkpoints.quantized.by_output import Bytes, Fp4, Words
 from ullage.models.checkpoints.quantized.ggml_blocks import GgmlBlocks
 from ullage.models.checkpoints.quantized.packing import Packing
-from ullage.models.checkpoints.quantized.row_major import Bytes, Fp4, Words
 
 _PACKINGS: Mapping[str, Callable[[Scheme], Packing]] = {
     "awq": Awq,

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from ullage.models.checkpoints.quantized.grouped import GroupedPacking, ceil_div, covering, unpacked
+from ullage.models.checkpoints.quantized.grouped import GroupedPacking, covering, unpacked
 from ullage.models.checkpoints.quantized.packing import Part, PartView, StoredMatrix
+from ullage.models.checkpoints.quantized.parts import ceil_div
 from ullage.models.checkpoints.weight_file import FLOAT_BYTES
 from ullage_kernels.quantized_rows import QuantizedRows
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring outputs, within their word
 
 
-class _ColumnMajor(GroupedPacking):
+class _ByInput(GroupedPacking):
     def _parts(self, matrix: StoredMatrix, codes_shape: tuple[int, int]) -> dict[str, Part]:
         module, rows = matrix.name.removesuffix(".weight"), matrix.shape[0]
         groups = self.group_count(matrix.shape[-1])
@@ -23,7 +24,7 @@ class _ColumnMajor(GroupedPacking):
         }
 
 
-class Awq(_ColumnMajor):
+class Awq(_ByInput):
     """A word holds eight outputs."""
 
     def parts(self, matrix: StoredMatrix) -> Mapping[str, Part]:
@@ -38,7 +39,7 @@ class Awq(_ColumnMajor):
         return self.checked(outputs(parts["codes"]), [parts["scales"][:, rows].T], outputs(parts["zeros"]))
 
 
-class Gptq(_ColumnMajor):
+class Gptq(_ByInput):
     """A word of codes holds neighbouring inputs, and a word of zeros neighbouring outputs."""
 
     def parts(self, matrix: StoredMatrix) -> Mapping[str, Part]:

@@ -10,24 +10,25 @@ from math import prod
 import torch
 from torch import Tensor
 
-from ullage.models.checkpoints.quantized.grouped import GroupedPacking, ceil_div, covering, unpacked
+from ullage.models.checkpoints.quantized.grouped import GroupedPacking, covering, unpacked
 from ullage.models.checkpoints.quantized.packing import Part, PartView, StoredMatrix
+from ullage.models.checkpoints.quantized.parts import BYTE_SCALES, ceil_div
 from ullage.models.checkpoints.weight_file import FLOAT_BYTES
 from ullage_kernels.formats import Factor, QuantizedFormat
 from ullage_kernels.quantized_rows import QuantizedRows
 
 Shape = tuple[int, ...]
 
-_BYTE_SCALES = {"float8_e8m0fnu": ["U8", "F8_E8M0"], "float8_e4m3fn": ["F8_E4M3"]}
 
-
-class _RowMajor(GroupedPacking):
+class _ByOutput(GroupedPacking):
     def _parts(self, matrix: StoredMatrix, dtype: str, codes_shape: Shape) -> dict[str, Part]:
         scheme = self.scheme
-        scale_dtypes = _BYTE_SCALES.get(scheme.scale_dtype, list(FLOAT_BYTES))
+        scale_dtypes = [stored for stored, held in BYTE_SCALES.items() if held == scheme.scale_dtype]
         return {
             "codes": Part(matrix.name + scheme.codes_suffix, [dtype], [codes_shape]),
-            "scales": Part(matrix.name + scheme.scale_suffix, scale_dtypes, self._factor_shapes(matrix)),
+            "scales": Part(
+                matrix.name + scheme.scale_suffix, scale_dtypes or FLOAT_BYTES, self._factor_shapes(matrix)
+            ),
         }
 
     def _order_part(self, matrix: StoredMatrix) -> Part:
@@ -62,7 +63,7 @@ class _RowMajor(GroupedPacking):
         return (zeros if self.scheme.codes == "e4m3" else zeros + middle).to(torch.uint8)
 
 
-class Bytes(_RowMajor):
+class Bytes(_ByOutput):
     """FP8, or signed 8-bit integers."""
 
     def parts(self, matrix: StoredMatrix) -> Mapping[str, Part]:
@@ -83,7 +84,7 @@ class Bytes(_RowMajor):
         return self.checked(codes, [self._factor(matrix, parts["scales"], rows)], zeros, parts.get("order"))
 
 
-class Words(_RowMajor):
+class Words(_ByOutput):
     """compressed-tensors' `pack-quantized`: 32-bit words of neighbouring inputs, offset to be unsigned."""
 
     def parts(self, matrix: StoredMatrix) -> Mapping[str, Part]:
@@ -114,7 +115,7 @@ class Words(_RowMajor):
         return self._signed_zeros(matrix, part, rows)
 
 
-class Fp4(_RowMajor):
+class Fp4(_ByOutput):
     """Two codes in a byte. MXFP4's scales are powers of two. NVFP4's are FP8, under one for the tensor."""
 
     def format(self, column_count: int) -> QuantizedFormat:
