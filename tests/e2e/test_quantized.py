@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
-from tests.e2e.oracle import Oracle, scored
+from tests.e2e.oracle import TOP_COUNT, Oracle, scored
+from tests.support.bare_decoder import load_decoder, oracle_logits, run_decoder
 from tests.support.promises import answer, answers, assert_idle_and_sealed, mixed_requests
 from tests.support.quantized_checkpoints import unpacked_model
 from tests.support.quantized_exports import export
@@ -38,8 +40,17 @@ def test_awq_in_float32_matches_transformers(tmp_path):
     assert Oracle(unpacked_model(folder), ids).errors_of_reply(reply, len(ids)).max() < 2e-3
 
 
+def round_input(_, inputs):
+    """To 8 bits in the weights' groups, as the CPU kernels do unless `dtype` is float32."""
+    groups = inputs[0].split(FORMATS["gptq"]["group_size"], dim=-1)
+    scales = [group.abs().amax(-1, keepdim=True) / 127 for group in groups]
+    return torch.cat(
+        [(group / scale).round() * scale for group, scale in zip(groups, scales, strict=True)], -1
+    )
+
+
 @pytest.mark.large
-def test_gptq_by_default_is_near_transformers_and_a_crowd_changes_no_bit(tmp_path):
+def test_gptq_by_default_loses_only_what_rounding_does_and_a_crowd_changes_no_bit(tmp_path):
     folder = exported(tmp_path, "gptq")
     ids = AutoTokenizer.from_pretrained(folder).encode(TEXT)
     requests = mixed_requests(8, max_tokens=8)
@@ -49,5 +60,15 @@ def test_gptq_by_default_is_near_transformers_and_a_crowd_changes_no_bit(tmp_pat
         assert answers(server, requests)[:2] == alone
         assert_idle_and_sealed(server)
 
-    # The activations are rounded to 8 bits.
-    assert Oracle(unpacked_model(folder), ids).errors_of_reply(reply, len(ids)).mean() < 0.2
+    model = unpacked_model(folder)
+    oracle = Oracle(model, ids)
+
+    def errors(logits):
+        top = logits.log_softmax(1).topk(TOP_COUNT)
+        return oracle.errors(top.indices, top.values)
+
+    assert errors(run_decoder(load_decoder(folder), ids)).max() < 2e-3
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(round_input)
+    assert oracle.errors_of_reply(reply, len(ids)).mean() < errors(oracle_logits(model, ids)).mean()
