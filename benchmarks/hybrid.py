@@ -62,7 +62,7 @@ def _report_speeds(engine: BareEngine, round_count: int, thread_count: int) -> l
         (prefill,) = engine.run([long], 1)
         assert prefill.cached_token_count == 0
         prefill_rates.append(len(long) / prefill.first_token_seconds)
-    bandwidth, flop_rate = Ceilings(*map(max, before, measure_ceilings(thread_count)))
+    bandwidth, flop_rate, _ = Ceilings(*map(max, before, measure_ceilings(thread_count)))
 
     token_bytes = active_weight_bytes(_QWEN3_5_08B)
     token_flops = prefill_flops(_QWEN3_5_08B, _PROMPT.input_tokens) / _PROMPT.input_tokens
