@@ -40,6 +40,24 @@ class QuantizedRows:
         factors = map(regrouped, self.format.factors, format.factors, self.factors)
         return QuantizedRows(format, self.codes[:, run], tuple(factors))
 
+    def widened(self, column_count: int) -> "QuantizedRows":
+        """With columns of zeros at the end. A format with minimums must end on a whole group."""
+        format, held_count = self.format, self.codes.shape[1]
+        if held_count == column_count:
+            return self
+
+        def extended(factor: Factor, values: Tensor) -> Tensor:
+            result = torch.zeros(len(self), format.group_count(factor, column_count), dtype=values.dtype)
+            result[:, : values.shape[1]] = values
+            return result
+
+        factors = tuple(map(extended, format.factors, self.factors))
+        wide = QuantizedRows(format, self.codes.new_empty(len(self), column_count), factors)
+        zero = format.zero
+        wide.codes[:] = wide._spread(zero, factors[len(format.scales)]) if isinstance(zero, Factor) else zero
+        wide.codes[:, :held_count] = self.codes
+        return wide
+
     def dequantized(self) -> Tensor:
         """The values, in float32. This is the definition of every format."""
         format, spread = self.format, map(self._spread, self.format.factors, self.factors)

@@ -28,6 +28,7 @@ from ullage.memory.sizing import Sizing
 from ullage.messages.errors import LoadError
 from ullage.messages.plan import Share
 from ullage.models.checkpoints.opening import open_checkpoint
+from ullage.models.mixed_formats import mixed_format_warnings
 
 _HOST = "the host's memory"
 
@@ -38,16 +39,18 @@ class SizedModel:
     sizing: Sizing
     budget_bytes: int
     copy_counts: Mapping[str, int]  # by the memory that they draw on
+    warnings: list[str]
 
 
 def size_model(name: str, settings: Settings, gpus: list[int]) -> SizedModel:
     """`gpus` has the first device of each instance."""
     device = choose_device(settings)
     budget_bytes = budget_of(settings, device)[0]
-    sizing = sizing_of(settings, open_checkpoint(settings, with_weights=False), device, budget_bytes)
+    checkpoint = open_checkpoint(settings, with_weights=False)
+    sizing = sizing_of(settings, checkpoint, device, budget_bytes)
     places = [f"GPU {first + rank}" for first in gpus for rank in range(settings.tensor_parallel_size)]
     copy_counts = Counter(places) if device == "cuda" else {_HOST: len(gpus)}
-    return SizedModel(name, sizing, budget_bytes, copy_counts)
+    return SizedModel(name, sizing, budget_bytes, copy_counts, mixed_format_warnings(checkpoint))
 
 
 def divide_budgets(models: list[SizedModel], first_loaded: Collection[str] | None = None) -> PoolShares:

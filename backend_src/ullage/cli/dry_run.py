@@ -131,6 +131,7 @@ def _verdict(
         if settings.chat_template:
             read_chat_template(settings.chat_template)
         model = size_model(name, settings, first_gpus(config))
+        verdict.warnings += model.warnings
         verdict.plan = model.sizing.plan(model.budget_bytes, capped=model.sizing.is_capped(Cgroups()))
         verdict.model = model
     except (SettingsError, LoadError, CommandError) as error:

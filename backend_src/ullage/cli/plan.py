@@ -22,6 +22,7 @@ from ullage.memory.device import ShortOfMemoryError
 from ullage.messages.errors import LoadError
 from ullage.messages.plan import MemoryPlan, format_plan
 from ullage.models.checkpoints.opening import open_checkpoint
+from ullage.models.mixed_formats import mixed_format_warnings
 from ullage.models.sharding import valid_sizes
 
 
@@ -31,17 +32,17 @@ def plan(
         str,
         typer.Argument(
             metavar="MODEL_OR_CONFIG",
-            help="A hub name, a folder, a config.json, a model repository or a model.json.",
+            help="A hub name, a folder, a GGUF file, a config.json, a model repository or a model.json.",
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
     *,
     overrides: dict[str, object],
 ) -> None:
-    """Print the memory plan that `ullage serve` would make, from a config alone. Exits 1 if it does not fit.
+    """Print the memory plan that `ullage serve` would make, from a config or a GGUF file's header alone.
 
-    The budget is --memory-limit if that is given, so a plan can be made for another machine or for a GPU
-    that is not here. Otherwise it is what the engine would find on this machine.
+    Exits 1 if it does not fit. The budget is --memory-limit if that is given, so a plan can be made for
+    another machine or for a GPU that is not here. Otherwise it is what the engine would find on this machine.
 
     A repository or a model.json gets a dry run: what loads, what is ignored and what is refused.
     """
@@ -62,6 +63,7 @@ def plan(
             raise CommandError(str(error)) from None
 
     notes = [budget_note, "Estimates are replaced by measurements when the model loads."]
+    notes += mixed_format_warnings(checkpoint)
     if settings.max_model_len is None and memory_plan.limits.max_model_len < checkpoint.decoder.max_positions:
         notes.append(
             f"max_model_len is lowered from the model's {checkpoint.decoder.max_positions:,} to "

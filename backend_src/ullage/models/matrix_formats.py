@@ -15,6 +15,7 @@ from ullage_kernels.quantizing import FP8, INT4, INT4_VOCABULARY, INT8, INT8_VOC
 # By the `quantization` setting: the layers' format, and the embedding's and head's. None is floats.
 _AT_LOAD = {"int8": (INT8, INT8_VOCABULARY), "int4": (INT4, INT4_VOCABULARY), "fp8": (FP8, None)}
 _MOST_SHARED_ROWS = 128
+_RUN = 32  # the kernels pad each row's codes to a multiple of this anyway
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,15 @@ class MatrixFormats:
     ) -> Scheme | None:
         whole_names = [root + name for name in names for root in roots]
         return self.stored.scheme_of(whole_names, role) if self.stored else None
+
+    def column_share(self, count: int, rank_count: int, names: Sequence[str], roots: Sequence[str]) -> int:
+        """How many of a matrix's columns each rank holds: an equal share, or more to keep it quantised."""
+        share = count // rank_count
+        if rank_count == 1 or share % SMALLEST_GROUP == 0 or not (scheme := self.scheme_of(names, roots)):
+            return share
+        format = packing_of(scheme).format(count)
+        group = gcd(*(factor.columns for factor in format.factors))
+        return share + -share % gcd(group, _RUN) if group and not format.indexed_groups else share
 
     def of_floats(self, role: MatrixRole = "layer") -> MatrixFormat:
         """For a matrix that comes in floats. Beside quantised ones it stays so."""

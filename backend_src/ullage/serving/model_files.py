@@ -1,5 +1,6 @@
 """Reads a model's config, tokenizer and image processor. The engine process then reads only weights."""
 
+import logging
 from dataclasses import dataclass
 
 from huggingface_hub import constants as hub_constants
@@ -11,8 +12,11 @@ from ullage.config.file_names import from_os_path, to_os_path
 from ullage.config.settings import Settings
 from ullage.messages.engine import Start
 from ullage.models.checkpoints.opening import open_checkpoint
+from ullage.models.mixed_formats import mixed_format_warnings
 from ullage.serving.admission.images import ImageProcessor
 from ullage.serving.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger("ullage")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ def read_model(settings: Settings, device_index: int) -> ModelFiles:
     """Blocks while a hub model downloads."""
     template = settings.chat_template and read_chat_template(settings.chat_template)
     checkpoint = _open_checkpoint(settings)
+    for warning in mixed_format_warnings(checkpoint):
+        logger.warning("%s", warning)
     folder = to_os_path(checkpoint.folder)
     tokenizer = load_tokenizer(checkpoint)
     if template:

@@ -25,6 +25,15 @@ class LinearSlice:
     columns: range
     transposed: bool = False
     bare: bool = False  # the weight has the module's own name, and the bias that name with `_bias`
+    padding: tuple[int, int] = (0, 0)  # how many of the last rows and columns stand for zeros
+
+    @property
+    def stored_rows(self) -> range:
+        return self.rows[: len(self.rows) - self.padding[0]]
+
+    @property
+    def stored_columns(self) -> range:
+        return self.columns[: len(self.columns) - self.padding[1]]
 
     @property
     def weight_name(self) -> str:
@@ -40,7 +49,10 @@ def span(first: int, count: int, unit: int = 1) -> range:
 
 
 class MatrixWriter:
-    """Stores slabs in one matrix, and quantises those that come in floats if it is held quantised."""
+    """Stores slabs in one matrix, and quantises those that come in floats if it is held quantised.
+
+    Rows of padding are not written. Buffers start as zero bytes, which are zeros in every format.
+    """
 
     def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
         self._kernels, self._matrix = kernels, matrix
@@ -50,8 +62,8 @@ class MatrixWriter:
         return WeightSlice(
             name=part.weight_name,
             shape=part.shape,
-            rows=part.rows,
-            columns=part.columns,
+            rows=part.stored_rows if part.stored_columns else range(0),
+            columns=part.stored_columns,
             write=lambda offset, slab: self.write(part.weight_name, first_row + offset, slab),
             held_format=self._matrix.format,
             transposed=part.transposed,
@@ -67,6 +79,8 @@ class MatrixWriter:
                     "input. Use a checkpoint in which they share one, or one without activation order."
                 )
             self._groups = slab.groups
+        if isinstance(slab, QuantizedRows):
+            slab = slab.widened(self._matrix.columns)
         self._kernels.store(self._matrix, first_row, slab)
 
 
@@ -97,7 +111,7 @@ def matrix_slices(kernels: Kernels, matrix: Matrix, *parts: LinearSlice) -> Iter
         yield writer.slice_of(part, first_row)
         if matrix.bias is not None:
             # Ranks that split the inputs sum their outputs, so only the first of them may add the bias.
-            rows = part.rows if part.columns.start == 0 else range(0)
+            rows = part.stored_rows if part.columns.start == 0 else range(0)
             yield vector_slice(part.bias_name, part.shape[0], rows, matrix.bias[first_row:][: len(rows)])
         first_row += len(part.rows)
 

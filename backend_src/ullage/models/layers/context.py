@@ -59,6 +59,16 @@ class BuildContext:
         first = self.ranks.rank * count // self.ranks.size
         return Shard(count * unit, span(first, max(count // self.ranks.size, 1), unit))
 
+    def units(self, count: int, down_names: Iterable[str]) -> Shard:
+        """Split a feed-forward's units where its down projection, which has one of these names, can be cut.
+
+        All shares are as large, so those of the last ranks may be partly or wholly padding.
+        """
+        names = [self.prefix + name for name in down_names]
+        share = self.formats.column_share(count, self.ranks.size, names, self.spec.names.roots)
+        indices = span(self.ranks.rank, 1, share)
+        return Shard(count, indices, padding=min(max(indices.stop - count, 0), share))
+
     def activations(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """A row for each token of the largest step. Every layer that uses the name gets the same memory."""
         shape = (self.kernels.bounds.max_tokens, width)
@@ -134,6 +144,7 @@ class BuildContext:
                 rows.indices,
                 columns.indices,
                 transposed,
+                padding=(rows.padding, columns.padding),
             )
             for module, rows in runs
         ]
@@ -151,7 +162,9 @@ class BuildContext:
         plus: float = 0.0,
     ) -> Tensor:
         target = self.weights(line, (shard.size,), dtype)
-        part = vector_slice(self.prefix + name, *shard, target, times=times, plus=plus)
+        part = vector_slice(
+            self.prefix + name, shard.full_size, shard.indices, target, times=times, plus=plus
+        )
         self.weight_sources.append(lambda _: [part])
         return target
 

@@ -5,15 +5,16 @@ from dataclasses import replace
 
 from ullage.config.layers import ExpertNames, ExpertsSpec
 from ullage.models.checkpoints.loader import WeightSlice
-from ullage.models.checkpoints.weight_slices import LinearSlice, matrix_slices, vector_slice
+from ullage.models.checkpoints.weight_slices import LinearSlice, matrix_slices, span, vector_slice
 from ullage.models.layers.context import BuildContext, Fits
-from ullage.models.layers.shards import Rows, Shard, stored_rows, unsharded
+from ullage.models.layers.shards import Rows, Shard, unit_rows, unsharded
 from ullage_kernels.operands import Experts, Matrix, Router
 
 
 class ExpertWeights:
     def __init__(self, spec: ExpertsSpec, context: BuildContext, router: Router) -> None:
         self._spec, self._context, self._router = spec, context, router
+        self._units = context.units(spec.size, [names.down for names in spec.names])
         self.experts = Experts(
             count=spec.count,
             top_k=spec.top_k,
@@ -46,7 +47,7 @@ class ExpertWeights:
         parts = self._parts([(names.router, experts)], context.hidden)
         yield from matrix_slices(context.kernels, self._router.matrix, *parts)
         if (bias := self._router.selection_bias) is not None:
-            yield vector_slice(context.prefix + names.selection_bias, *experts, bias)
+            yield vector_slice(context.prefix + names.selection_bias, experts.size, experts.indices, bias)
 
     def _expert_slices(self, names: ExpertNames, expert: int) -> Iterator[WeightSlice]:
         stacks = (
@@ -59,18 +60,16 @@ class ExpertWeights:
                 yield replace(part, name=part.name.format(expert), expert=place)
 
     def _gate_up_parts(self, names: ExpertNames) -> list[LinearSlice]:
-        spec, units = self._spec, self._context.shard(self._spec.size)
+        spec, units = self._spec, self._units
         if names.alternating:
-            pairs = self._context.shard(spec.size, 2)
-            runs = [(names.gate_up[0], Shard(pairs.full_size, pairs.indices[first::2])) for first in (0, 1)]
+            pairs = span(units.indices.start, units.size, 2)
+            runs = [(names.gate_up[0], Shard(2 * spec.size, pairs[at::2], units.padding)) for at in (0, 1)]
         else:
-            runs = [run for (run,) in stored_rows(names.gate_up, [units, units] if spec.gated else [units])]
+            runs = unit_rows(names.gate_up, units, gated=spec.gated)
         return self._parts(runs, self._width, names.transposed)
 
     def _down_parts(self, names: ExpertNames) -> list[LinearSlice]:
-        return self._parts(
-            [(names.down, self._width)], self._context.shard(self._spec.size), names.transposed
-        )
+        return self._parts([(names.down, self._width)], self._units, names.transposed)
 
     @property
     def _width(self) -> Shard:
@@ -85,6 +84,7 @@ class ExpertWeights:
                 columns.indices,
                 transposed,
                 bare=not name.endswith(".weight"),
+                padding=(rows.padding, columns.padding),
             )
             for name, rows in runs
         ]

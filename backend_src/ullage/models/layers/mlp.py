@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ullage.config.layers import MlpSpec
 from ullage.models.layers.context import BuildContext
-from ullage.models.layers.shards import stored_rows
+from ullage.models.layers.shards import unit_rows
 
 
 class MlpLayer:
@@ -12,9 +12,9 @@ class MlpLayer:
 
     def __init__(self, spec: MlpSpec, context: BuildContext) -> None:
         self._kernels, self._activation = context.kernels, spec.activation
-        units = context.shard(spec.size)
-        rows = stored_rows(spec.input_names, [units, units] if spec.gated else [units])
-        self._up_proj = context.column_parallel("mlp", rows, bias=spec.bias, gated=spec.gated)
+        units = context.units(spec.size, [f"{spec.output_name}.weight"])
+        rows = unit_rows(spec.input_names, units, gated=spec.gated)
+        self._up_proj = context.column_parallel("mlp", [rows], bias=spec.bias, gated=spec.gated)
         self._down_proj = context.row_parallel("mlp", spec.output_name, units, bias=spec.bias)
         self._units = context.activations("mlp", units.size)
 

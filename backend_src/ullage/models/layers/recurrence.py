@@ -47,7 +47,9 @@ def build_recurrence(
             held = slice(end - rows.size, end)
             yield _taps_slice(f"{context.prefix}{name}.weight", rows, recurrence.taps[:, held])
             if recurrence.bias is not None:
-                yield vector_slice(f"{context.prefix}{name}.bias", *rows, recurrence.bias[held])
+                yield vector_slice(
+                    f"{context.prefix}{name}.bias", rows.full_size, rows.indices, recurrence.bias[held]
+                )
 
     context.weight_sources.append(lambda _: convolution_slices())
     context.reserve_scratch(recurrence)

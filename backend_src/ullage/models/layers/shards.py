@@ -11,6 +11,7 @@ class Shard(NamedTuple):
 
     full_size: int
     indices: range
+    padding: int = 0  # how many of the last indices stand for zeros, and are not read
 
     @property
     def size(self) -> int:
@@ -24,6 +25,14 @@ Rows = list[tuple[str, Shard]]
 def unsharded(size: int) -> Shard:
     """An axis that every rank holds all of."""
     return Shard(size, range(size))
+
+
+def unit_rows(names: Sequence[str], units: Shard, *, gated: bool) -> Rows:
+    """The rows of a feed-forward's gate and up projection, from a tensor each or from one with both."""
+    if len(names) > 1 or not gated:
+        return [(name, units) for name in names]
+    size, first = units.full_size, units.indices.start
+    return [(names[0], Shard(2 * size, span(at + first, units.size), units.padding)) for at in (0, size)]
 
 
 def stored_rows(names: Sequence[str], outputs: Sequence[Shard], group_count: int = 1) -> list[Rows]:
