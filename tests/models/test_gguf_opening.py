@@ -45,6 +45,13 @@ def test_a_folder_names_its_one_file_or_that_of_a_type(path):
         open_model(folder)
 
 
+def test_a_type_may_have_a_folder_of_its_own(model, tmp_path):
+    for kind in ("Q4_0", "Q8_0"):
+        (tmp_path / kind).mkdir()
+        write_gguf(tmp_path / kind / "m.gguf", model, {"": kind})
+    assert open_model(f"{tmp_path}:q4_0").weight_files == ("Q4_0/m.gguf",)
+
+
 @pytest.mark.parametrize("setting", ["load_format", "quantization"])
 def test_a_folder_with_both_formats_gives_gguf_only_when_asked(model, copied_case, setting):
     folder, _ = copied_case("llama2")
@@ -113,12 +120,14 @@ def test_floats_are_held_in_the_files_type(model, tmp_path, types, dtype):
         ({"quantization": "int8"}, "already quantised, with gguf"),
         ({"load_format": "safetensors"}, "is GGUF. Remove the setting"),
         ({"tensor_parallel_size": 3}, "Use one of: 1, 2, 4"),
-        ({"tokenizer": "./absent"}, "tokenizer './absent' cannot be used"),
+        ({"tokenizer": "./absent"}, "tokenizer './absent' cannot be used: there is no such folder"),
     ],
 )
 def test_settings_that_do_not_fit_the_file_are_refused(path, settings, message):
     with pytest.raises(LoadError, match=message):
         open_model(path, **settings)
+    with pytest.raises(LoadError, match=message):
+        open_checkpoint(parse_settings({"model": str(path), **settings}, "test"), with_weights=False)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +145,15 @@ def test_settings_that_do_not_fit_the_file_are_refused(path, settings, message):
         ({"keys": {"tokenizer.ggml.model": "bert"}}, "kind 'bert'.* Set tokenizer"),
         ({"keys": {"tokenizer.ggml.tokens": None}}, "no usable tokenizer.* Set tokenizer"),
         ({"tensors": {"token_embd.weight": None}}, "lacks the tensor token_embd.weight"),
+        ({"tensors": {"blk.1.ffn_up.weight": None}}, "tiny.gguf .* lacks the tensor blk.1.ffn_up.weight"),
+        ({"tensors": {"output_norm.weight": None}}, "lacks the tensor output_norm.weight"),
+        ({"keys": {"llama.block_count": 3}}, r"block_count is 3, and it lacks the tensor blk\.2\."),
+        ({"keys": {"llama.block_count": 1}}, r"block_count is 1, and it has no place for the tensor blk\.1"),
+        (
+            {"keys": {"general.sampling.temp": -1.0}},
+            "general.sampling.temp is '-1.0'.* Set generation_config",
+        ),
+        ({"keys": {"general.sampling.top_k": [1, 2]}}, "general.sampling.top_k is .* no valid top_k"),
         ({"tensors": {"cls.weight": np.ones(4, "f")}}, "no place for its tensor 'cls.weight'"),
         ({"tensors": {"rope_freqs.weight": np.zeros(8, "f")}}, "rope_freqs are not 8 positive"),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),

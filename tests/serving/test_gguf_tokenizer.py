@@ -15,6 +15,7 @@ from tests.support.server import SMOLLM
 from tests.support.tiny import byte_tokenizer
 from tests.support.vocabularies import CHATML, LICENSE_LINES, QWEN_PATTERN, SAMPLE, ranks
 from ullage.config.settings import Settings
+from ullage.messages.errors import LoadError
 from ullage.serving.model_files import read_model
 from ullage.serving.reply_format import find_reply_format
 
@@ -121,6 +122,16 @@ def test_a_template_for_tools_is_kept_and_a_reply_format_is_found(tmp_path):
     templates = {"default": byte_tokenizer().chat_template, "tool_use": "{{ tools }}"}
     assert files.tokenizer.pretrained.chat_template == templates
     assert find_reply_format(files).thoughts is None
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "message"),
+    [(259, "ordinary tokens, but the model has only 259"), (4096, "not that of the GGUF")],
+)
+def test_another_models_tokenizer_is_refused(tmp_path, vocab_size, message):
+    Qwen2Tokenizer(*vocabulary()).save_pretrained(tmp_path / "other")
+    with pytest.raises(LoadError, match=f"^tokenizer .*{message}"):
+        read(tmp_path, {}, vocab_size, tokenizer=str(tmp_path / "other"))
 
 
 def test_the_tokenizer_setting_replaces_one_that_is_refused(tmp_path):

@@ -90,7 +90,7 @@ def serve(
     *,
     overrides: dict[str, object],
 ) -> None:
-    """Serve a model through Triton, with an OpenAI-compatible API beside it."""
+    """Serve a model, in transformers' format or GGUF, through Triton, with an OpenAI-compatible API."""
     triton_flags = list(arguments or ())
     models = [] if model is None else [model]
     while triton_flags and not triton_flags[0].startswith("-"):

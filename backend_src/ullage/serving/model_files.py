@@ -15,6 +15,7 @@ from ullage.models.checkpoints.opening import open_checkpoint
 from ullage.models.mixed_formats import mixed_format_warnings
 from ullage.serving.admission.images import ImageProcessor
 from ullage.serving.tokenizer import Tokenizer, load_tokenizer
+from ullage.serving.tokenizer_files.fit import check_tokenizer_fit
 
 logger = logging.getLogger("ullage")
 
@@ -34,6 +35,8 @@ def read_model(settings: Settings, device_index: int) -> ModelFiles:
         logger.warning("%s", warning)
     folder = to_os_path(checkpoint.folder)
     tokenizer = load_tokenizer(checkpoint)
+    if settings.tokenizer:
+        check_tokenizer_fit(settings.tokenizer, tokenizer.pretrained.backend_tokenizer, checkpoint)
     if template:
         tokenizer.pretrained.chat_template = template
     images = ImageProcessor(checkpoint.vision, folder, tokenizer) if checkpoint.vision else None

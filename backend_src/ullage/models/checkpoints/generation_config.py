@@ -85,7 +85,10 @@ def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, float | int]:
         )
     if ignored := _active_keys(generation, _IGNORED_KEYS):
         logger.warning("The model's generation config suggests %s, which is not applied.", ", ".join(ignored))
-    given = msgspec.structs.asdict(msgspec.convert(generation, _SamplingDefaults, strict=False))
+    try:
+        given = msgspec.structs.asdict(msgspec.convert(generation, _SamplingDefaults, strict=False))
+    except msgspec.ValidationError as error:
+        raise ValueError(f'{error}. Correct it, or set generation_config to "vllm"') from None
     defaults = {name: value for name, value in given.items() if value is not None}
     return defaults | {"temperature": 0.0} if generation.get("do_sample") is False else defaults
 

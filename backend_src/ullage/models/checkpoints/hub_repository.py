@@ -27,7 +27,10 @@ class HubRepository:
     Begin with `probe` or `file_names`, which find out whether the hub is in reach.
     """
 
-    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, download_dir: str | None, setting: str = "model"
+    ) -> None:
+        self._setting = setting  # that gave the name
         self.name, self._revision = name, revision or "main"
         self._folder: Path | None = None
         self._outage: str | None = None
@@ -176,7 +179,7 @@ class HubRepository:
             raise
         except errors.HFValidationError:
             raise LoadError(
-                f"model {name!r} is neither a folder that exists nor a hub name (owner/name)."
+                f"{self._setting} {name!r} is neither a folder that exists nor a hub name (owner/name)."
             ) from None
         except errors.GatedRepoError:
             raise LoadError(
@@ -189,8 +192,8 @@ class HubRepository:
         except Exception as error:
             if (status := _http_status(error) or _http_status(error.__cause__)) in (401, 403, 404):
                 raise LoadError(
-                    f"model {name!r} is not a folder here, and the hub does not serve its {file_name} "
-                    f"(status {status}). Check the spelling; if it is private, set HF_TOKEN."
+                    f"{self._setting} {name!r} is not a folder here, and the hub does not serve its "
+                    f"{file_name} (status {status}). Check the spelling; if it is private, set HF_TOKEN."
                 ) from None
             raise LoadError(
                 f"{file_name} of {name} could not be downloaded: {error}. Check the network and the free "

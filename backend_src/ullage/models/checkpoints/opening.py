@@ -20,7 +20,7 @@ from ullage.models.checkpoints.generation_config import eos_token_ids, sampling_
 from ullage.models.checkpoints.gguf.finding import find_gguf
 from ullage.models.checkpoints.quantized.declared import describe_quantization, weight_file_names
 from ullage.models.checkpoints.quantized.headers import from_headers, unquantized_dtype
-from ullage.models.checkpoints.sources import LocalSource, Source, open_source
+from ullage.models.checkpoints.sources import LocalSource, Source, open_source, open_tokenizer_source
 from ullage.models.checkpoints.tokenizer_names import SETTINGS_FILES, VOCABULARIES, vocabulary_file
 from ullage.models.checkpoints.weight_file import (
     FLOAT_BYTES,
@@ -44,9 +44,9 @@ _IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 
 
 def open_checkpoint(settings: Settings, *, with_weights: bool = True) -> Checkpoint:
-    """Blocks while it downloads. Without weights it reads the config alone, which `model` may then name."""
+    """Blocks while it downloads. Without weights `model` may name a config, and needs no other file."""
     gguf_files = find_gguf(settings)
-    tokenizer_folder = settings.tokenizer and with_weights and _fetch_other_tokenizer(settings)
+    tokenizer_folder = settings.tokenizer and _fetch_other_tokenizer(settings)
     if gguf_files:
         from ullage.models.checkpoints.gguf.opening import open_gguf  # which imports the gguf library
 
@@ -163,7 +163,7 @@ def _read_if_there(source: Source, name: str) -> dict[str, Any] | None:
 def _fetch_other_tokenizer(settings: Settings) -> str:
     name = str(settings.tokenizer)
     try:
-        source = open_source(name, None, settings.download_dir, "tokenizer_config.json")
+        source = open_tokenizer_source(name, settings.download_dir)
         source.fetch("config.json")  # its model type may choose the tokenizer's class
         if not _fetch_tokenizer(source):
             raise _no_vocabulary(source)

@@ -18,9 +18,8 @@ class Source(Protocol):
         """The error for a required file that `fetch` did not find."""
 
 
-def open_source(
-    model: str, revision: str | None, download_dir: str | None = None, config_name: str = "config.json"
-) -> Source:
+def open_source(model: str, revision: str | None, download_dir: str | None = None) -> Source:
+    config_name = "config.json"
     if path := local_path(model):
         return LocalSource(path, config_name)
     if is_path(model):
@@ -31,12 +30,24 @@ def open_source(
     return HubSource(HubRepository(model, revision, download_dir), config_name)
 
 
-def local_path(model: str) -> Path | None:
+def open_tokenizer_source(name: str, download_dir: str | None) -> Source:
+    config_name, path = "tokenizer_config.json", local_path(name, "tokenizer")
+    if path and (path.is_dir() or path.suffix == ".json"):
+        return LocalSource(path, config_name)
+    if path or is_path(name):
+        raise LoadError(
+            f"there is no such folder. Give one that holds {config_name} (absolute, or relative to the "
+            "model's own folder in the repository), or a hub name."
+        )
+    return HubSource(HubRepository(name, None, download_dir, "tokenizer"), config_name)
+
+
+def local_path(name: str, setting: str = "model") -> Path | None:
     try:
-        path = Path(model).expanduser()
+        path = Path(name).expanduser()
         return path.absolute() if path.exists() else None
     except (OSError, RuntimeError) as error:
-        raise LoadError(f"model {model!r} cannot be opened: {error}.") from None
+        raise LoadError(f"{setting} {name!r} cannot be opened: {error}.") from None
 
 
 def is_path(model: str) -> bool:

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from ullage.config.checkpoint import DecoderSpec
 from ullage.config.layers import AttentionSpec, ExpertsSpec, LayerSpec
+from ullage.models.checkpoints.generation_config import sampling_defaults
 from ullage.models.checkpoints.gguf.header import TensorEntry
-from ullage.models.checkpoints.gguf.tensors import EXPERT_NAMES
+from ullage.models.checkpoints.gguf.tensors import EXPERT_NAMES, ROPE_DIVISORS
 from ullage.models.families.registry import describe_decoder
 
 _MODEL_TYPES = {
@@ -42,6 +43,8 @@ _SAMPLING_KEYS = {
     "general.sampling.min_p": "min_p",
     "general.sampling.penalty_repeat": "repetition_penalty",
 }
+# If the first of a group has a bias, all do.
+_BIASED = (("attn_q", "attn_k", "attn_v"), ("attn_output",), ("ffn_down", "ffn_gate", "ffn_up"))
 
 
 class GgufConfig:
@@ -58,15 +61,56 @@ class GgufConfig:
         is_mixtral = self._architecture == "llama" and self._has_experts
         self.model_type = "mixtral" if is_mixtral else _MODEL_TYPES[self._architecture]
 
-    def generation(self) -> dict[str, Any]:
+    def sampling_defaults(self) -> dict[str, float | int]:
         """What it keeps of generation_config.json."""
-        return {name: self._metadata[key] for key, name in _SAMPLING_KEYS.items() if key in self._metadata}
+        defaults: dict[str, float | int] = {}
+        for key in filter(self._metadata.__contains__, _SAMPLING_KEYS):
+            name, value = _SAMPLING_KEYS[key], self._metadata[key]
+            try:
+                defaults |= sampling_defaults({name: value if isinstance(value, int | float | str) else []})
+            except ValueError:
+                raise ValueError(
+                    f'its {key} is {str(value)[:40]!r}, which is no valid {name}. Set '
+                    'generation_config to "vllm", which leaves out the sampling defaults of the file'
+                ) from None
+        return defaults
 
     def decoder(self, max_model_len: int | None, rope_divisors: tuple[float, ...]) -> DecoderSpec:
         if not self._get("attention.causal", True):
             raise ValueError("its attention is not causal, and only text generation is served")
         spec, _ = describe_decoder(self._config(), max_model_len)
-        return replace(spec, layers=tuple(self._as_stored(layer, rope_divisors) for layer in spec.layers))
+        layers = tuple(self._as_stored(layer, rope_divisors) for layer in spec.layers)
+        self._check_tensors(len(layers))
+        return replace(spec, layers=layers)
+
+    def _check_tensors(self, block_count: int) -> None:
+        needed = {"token_embd.weight", "output_norm.weight"} | {
+            f"blk.{block}.{name}" for block in range(block_count) for name in self._block_tensors(block)
+        }
+        missing = needed - self._tensors.keys()
+        extra = self._tensors.keys() - needed - {"output.weight", ROPE_DIVISORS}
+        for fault, names in (("lacks", missing), ("has no place for", extra)):
+            if names:
+                more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+                raise ValueError(
+                    f"its {self._architecture}.block_count is {block_count}, and it {fault} the tensor "
+                    f"{min(names)[:80]}{more}. Download or convert it again"
+                )
+
+    def _block_tensors(self, block: int) -> list[str]:
+        modules = ["attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm"]
+        if self._architecture.startswith("qwen3"):
+            modules += ["attn_q_norm", "attn_k_norm"]
+        if self._has_experts:
+            is_fused = f"blk.{block}.ffn_gate_up_exps.weight" in self._tensors
+            modules += ["ffn_gate_up_exps"] if is_fused else ["ffn_gate_exps", "ffn_up_exps"]
+            modules += ["ffn_gate_inp", "ffn_down_exps"]
+        else:
+            modules += ["ffn_gate", "ffn_up", "ffn_down"]
+        if self._has_experts and self.model_type == "qwen2_moe":
+            modules += ["ffn_gate_inp_shexp", "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"]
+        biased = (name for group in _BIASED if f"blk.0.{group[0]}.bias" in self._tensors for name in group)
+        return [*(f"{name}.weight" for name in modules), *(f"{name}.bias" for name in biased)]
 
     def _config(self) -> dict[str, Any]:
         keys = _REQUIRED_KEYS | (_EXPERT_KEYS if self._has_experts else {})

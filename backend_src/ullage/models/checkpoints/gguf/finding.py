@@ -56,7 +56,7 @@ def _find(settings: Settings) -> GgufFiles | None:
     if path:
         return _choose(path, _names_in(path), model, None, is_asked)
     if wanted_type and (path := local_path(stem)):
-        return _choose(path, _names_in(path), stem, wanted_type, is_asked)
+        return _choose(path, _names_of_type(path, wanted_type), stem, wanted_type, is_asked)
     if is_path(model):
         return None
     if named := _HUB_FILE.fullmatch(model):
@@ -88,6 +88,7 @@ def _choose(
         )
     ending = re.compile(rf"(^|[-._/]){re.escape(wanted_type or '')}\.gguf$", re.IGNORECASE)
     chosen = [name for name in models if not wanted_type or ending.search(_PART.sub("", name))]
+    chosen = chosen or [name for name in models if name.lower().startswith(f"{wanted_type}/".lower())]
     if len(chosen) == 1:
         return GgufFiles(
             place, _parts(chosen[0] if isinstance(place, Path) else _with_readable_type(chosen[0]))
@@ -99,6 +100,13 @@ def _choose(
         f"{f' of type {wanted_type}' if wanted_type else ''}. "
         f"Name one, as in {label.rstrip('/')}/{listed[0]}. It has {', '.join(listed[:_MOST_LISTED])}{more}."
     )
+
+
+def _names_of_type(folder: Path, wanted_type: str) -> list[str]:
+    """Large models keep each type's files in a folder of its name."""
+    names = _names_in(folder)
+    inner = [name for name in names if name.lower() == wanted_type.lower() and (folder / name).is_dir()]
+    return names + [f"{parent}/{name}" for parent in inner for name in _names_in(folder / parent)]
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -12,7 +12,6 @@ from ullage.config.checkpoint import Checkpoint, DecoderSpec
 from ullage.config.quantization import GGML_CODES, Scheme, StoredQuantization
 from ullage.config.settings import Settings
 from ullage.messages.errors import LoadError
-from ullage.models.checkpoints.generation_config import sampling_defaults
 from ullage.models.checkpoints.gguf.config import GgufConfig
 from ullage.models.checkpoints.gguf.finding import TYPE_REMEDY, GgufFiles
 from ullage.models.checkpoints.gguf.header import Header, TensorEntry, read_header, read_streamed_header
@@ -70,7 +69,7 @@ def _describe(headers: list[Header], files: GgufFiles, folder: Path | None, sett
         if not settings.tokenizer:
             read_vocabulary(metadata)
         eos_ids = [token for token in end_token_ids(metadata) if 0 <= token < spec.vocab_size]
-        defaults = sampling_defaults(config.generation()) if settings.generation_config == "auto" else {}
+        defaults = config.sampling_defaults() if settings.generation_config == "auto" else {}
     except ValueError as error:
         raise LoadError(f"{settings.model} cannot be served: {error}.") from None
     is_quantized = bool(schemes) or settings.quantization == "gguf"

@@ -79,6 +79,14 @@ def end_token_ids(metadata: Mapping[str, Any]) -> list[int]:
     return list(dict.fromkeys(ids))
 
 
+def ordinary_tokens(metadata: Mapping[str, Any]) -> dict[int, str]:
+    """By id. It asks less of the file than `read_vocabulary` does, and is empty if the file lists none."""
+    tokens, kinds = metadata.get("tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.token_type")
+    others = set(np.flatnonzero(kinds != TokenType.NORMAL).tolist() if isinstance(kinds, np.ndarray) else ())
+    listed = enumerate(tokens if isinstance(tokens, Strings) else ())
+    return {token: text for token, text in listed if token not in others}
+
+
 def _plain(value: object) -> object:
     if isinstance(value, np.ndarray):
         return value.tolist()
