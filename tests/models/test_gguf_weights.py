@@ -186,13 +186,15 @@ def test_a_factor_that_is_not_finite_is_refused(tmp_path, place):
 
 
 def test_a_tensor_that_is_missing_or_of_another_shape_is_named(tmp_path):
-    for values, message in ((None, "lack"), (np.ones((32, 32), np.float32), "has shape")):
+    for values, message in (
+        (None, r"tiny\.gguf .* lacks the tensor blk\.1\.attn_v"),
+        (np.ones((32, 32), np.float32), r"layers\.1\.self_attn\.v_proj.*tiny\.gguf has shape"),
+    ):
         path = write_gguf(
             tmp_path / "tiny.gguf", tiny_model(), {"": "Q8_0"}, tensors={"blk.1.attn_v.weight": values}
         )
-        with pytest.raises(LoadError, match=r"layers\.1\.self_attn\.v_proj") as refusal:
+        with pytest.raises(LoadError, match=message):
             load_decoder(path)
-        assert message in str(refusal.value)
 
 
 def test_copied_pages_do_not_stay_in_the_process(tmp_path):

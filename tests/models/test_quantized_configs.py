@@ -8,6 +8,7 @@ from ullage.config import quantization
 from ullage.config.parsing import parse_settings
 from ullage.messages.errors import LoadError
 from ullage.models.checkpoints.opening import open_checkpoint
+from ullage.models.checkpoints.quantized.presets import PRESETS
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 GPTQ = AWQ | {"quant_method": "gptq"}
@@ -40,12 +41,9 @@ def opened(tmp_path):
         ({"quant_method": "quark"}, 'quant_method is "quark"'),
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({"bits": 4, "group_size": 64}, "mlx"),
-        ({"something": 1}, "quant_method is null"),
-        ("awq", "not a JSON object"),
         (AWQ | {"version": "GEMV"}, 'version is "GEMV"'),
         (AWQ | {"backend": "llm-awq"}, "backend"),
         (AWQ | {"bits": 8}, "bits is 8"),
-        (AWQ | {"modules_to_not_convert": "gate"}, "modules_to_not_convert"),
         (GPTQ | {"bits": 3}, "bits is 3"),
         (GPTQ | {"group_size": 24}, "group_size is 24"),
         (GPTQ | {"group_size": 0}, "group_size is 0"),
@@ -53,7 +51,6 @@ def opened(tmp_path):
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype"),
         (GPTQ | {"dynamic": {"+:.*up_proj": {"bits": 2}}}, "bits is 2"),
-        (GPTQ | {"dynamic": {"-:(": {}}}, "pattern .* is not valid"),
         (ROUNDED | {"data_type": "mx_fp"}, "mx_fp"),
         (ROUNDED | {"packing_format": "auto_round:llm_compressor"}, "packing_format"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
@@ -66,6 +63,7 @@ def opened(tmp_path):
             "NVFP4_SVD",
         ),
         (compressed(num_bits=3), "num_bits is 3"),
+        (compressed() | {"config_groups": {"W3A16": ["Linear"]}}, 'preset in config_groups is "W3A16"'),
         (compressed() | {"format": "marlin-24"}, "marlin-24"),
         (compressed() | {"format": "dense"}, 'format is "dense"'),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
@@ -75,6 +73,38 @@ def opened(tmp_path):
 def test_what_is_not_implemented_is_refused_by_name_with_a_remedy(opened, described, named):
     with pytest.raises(LoadError, match=rf"In config\.json: .*{named}.* original"):
         opened(described)
+
+
+@pytest.mark.parametrize(
+    ("described", "named"),
+    [
+        ({"something": 1}, "quant_method is null"),
+        (AWQ | {"quant_method": None}, "quant_method is null"),
+        ("awq", "not a JSON object"),
+        (AWQ | {"modules_to_not_convert": "gate"}, "modules_to_not_convert"),
+        (AWQ | {"bits": 4.5}, "bits is 4.5"),
+        (AWQ | {"group_size": "large"}, 'group_size is "large"'),
+        (GPTQ | {"dynamic": {"-:(": {}}}, "pattern .* is not valid"),
+    ],
+)
+def test_a_malformed_value_is_to_be_corrected(opened, described, named):
+    with pytest.raises(LoadError, match=rf"{named}.* Correct it in config\.json\.$"):
+        opened(described)
+
+
+def test_numbers_and_truth_may_be_spelt_loosely(opened):
+    loose = {"bits": 4.0, "group_size": "64", "zero_point": "false"}
+    assert opened(AWQ | loose) == opened(AWQ | {"group_size": 64, "zero_point": False})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_means_what_the_library_expands_it_to(opened, name):
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    expanded = preset_name_to_scheme(name, ["Linear"]).model_dump(mode="json")
+    short, full = (compressed() | {"config_groups": {name: group}} for group in (["Linear"], expanded))
+    assert opened(short) == opened(full)
 
 
 def test_a_pattern_that_never_ends_is_given_up(opened, monkeypatch):

@@ -70,7 +70,7 @@ class GgufConfig:
                 defaults |= sampling_defaults({name: value if isinstance(value, int | float | str) else []})
             except ValueError:
                 raise ValueError(
-                    f'its {key} is {str(value)[:40]!r}, which is no valid {name}. Set '
+                    f"its {key} is {str(value)[:40]!r}, which is no valid {name}. Set "
                     'generation_config to "vllm", which leaves out the sampling defaults of the file'
                 ) from None
         return defaults

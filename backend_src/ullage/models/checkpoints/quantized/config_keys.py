@@ -15,26 +15,34 @@ Config = Mapping[str, Any]
 MAX_GROUP_SIZE = 2**16
 
 
+class MalformedError(ValueError):
+    """A value that means nothing, as against one that is not implemented."""
+
+
 def read_key(config: Config, key: str, kind: Any, default: Any) -> Any:
+    """Configs are edited by hand, so "128" and 128.0 are 128, and "false" is false."""
     try:
-        return default if config.get(key) is None else msgspec.convert(config[key], kind)
+        return default if config.get(key) is None else msgspec.convert(config[key], kind, strict=False)
     except msgspec.ValidationError as error:
-        raise unsupported(config, key, str(error)) from None
+        raise MalformedError(f"{key} is {_shown(config, key)}, which is not valid ({error})") from None
 
 
 def choice_of(config: Config, key: str, *choices: Any, required: bool = False) -> Any:
     """The first choice is the default. Case does not matter."""
-    if config.get(key) is None and not required:
+    value, listed = read_key(config, key, type(choices[0]), None), ", ".join(map(str, choices))
+    if value is None and required:
+        raise MalformedError(f"{key} is null or absent, but must be one of {listed}")
+    if value is None:
         return choices[0]
     for choice in choices:
-        if str(choice).lower() == str(config.get(key)).lower():
+        if str(choice).lower() == str(value).lower():
             return choice
-    raise unsupported(config, key, f"only {', '.join(map(str, choices))}")
+    raise unsupported(config, key, f"only {listed}")
 
 
 def refuse_set(config: Config, *keys: str) -> None:
     for key in keys:
-        if config.get(key):
+        if config.get(key) and str(config[key]).lower() != "false":
             raise unsupported(config, key)
 
 
@@ -57,5 +65,10 @@ def _is_group_size(size: int) -> bool:
 
 
 def unsupported(config: Config, key: str, hint: str = "") -> ValueError:
-    found = textwrap.shorten(json.dumps(config.get(key)), 60, placeholder=" ...")
-    return ValueError(f"{key} is {found}, which is not supported" + (f" ({hint})" if hint else ""))
+    return ValueError(
+        f"{key} is {_shown(config, key)}, which is not supported" + (f" ({hint})" if hint else "")
+    )
+
+
+def _shown(config: Config, key: str) -> str:
+    return textwrap.shorten(json.dumps(config.get(key)), 60, placeholder=" ...")

@@ -9,7 +9,7 @@ import regex
 from ullage.config.quantization import MATCH_TIMEOUT_SECONDS, StoredQuantization
 from ullage.config.settings import Settings
 from ullage.messages.errors import LoadError
-from ullage.models.checkpoints.quantized.config_keys import Config
+from ullage.models.checkpoints.quantized.config_keys import Config, MalformedError
 from ullage.models.checkpoints.quantized.methods import read_method
 
 _AT_LOAD = ("int8", "int4", "fp8")
@@ -18,6 +18,7 @@ _REMEDY = (
     'Use the float16, bfloat16 or float32 original, which "quantization": "int8" or "int4" shrinks as it '
     "loads, or a copy in AWQ, GPTQ, FP8, NVFP4 or compressed-tensors' W4A16"
 )
+_NOT_IN_MLX = frozenset(("quant_method", "sym", "desc_act", "zero_point", "version"))
 _LONG_MODULE_NAME = "model.language_model.layers.10.block_sparse_moe.shared_experts.gate_up_proj"
 
 
@@ -32,9 +33,10 @@ def describe_quantization(
             stored = read_method(_with_method(described, key))
             _check_patterns(stored)
         except ValueError as error:
+            remedy = f"Correct it in {file_name}" if isinstance(error, MalformedError) else _REMEDY
             raise LoadError(
                 f"{settings.model} cannot be served. In {file_name}: {key} marks a quantised checkpoint in "
-                f"which {error}. {_REMEDY}."
+                f"which {error}. {remedy}."
             ) from None
     check_setting(stored.method if stored else None, settings)
     return stored
@@ -87,20 +89,24 @@ def _find(config: Config, read_file: Callable[[str], Config | None]) -> tuple[st
     if found is None:
         for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
             if described := read_file(name):
-                return name, "the file", {"quant_method": method, **described}
+                return (
+                    name,
+                    "the file",
+                    {**described, "quant_method": described.get("quant_method") or method},
+                )
     return found
 
 
 def _with_method(described: Any, key: str) -> Config:
     """Not every writer sets `quant_method`, or spells it as vLLM does."""
     if not isinstance(described, Mapping):
-        raise ValueError("the description is not a JSON object")
+        raise MalformedError("the description is not a JSON object")
     method = described.get("quant_method")
     if described.get("quant_algo"):
         method = "modelopt"
     elif method is None and (described.get("load_in_4bit") or described.get("load_in_8bit")):
         method = "bitsandbytes"
-    elif method is None and "bits" in described and "sym" not in described:
+    elif "bits" in described and _NOT_IN_MLX.isdisjoint(described):
         method = "mlx"
     elif method in ("compressed_tensors", "sparseml") or (method is None and key == "compression_config"):
         method = "compressed-tensors"
@@ -114,7 +120,7 @@ def _check_patterns(stored: StoredQuantization) -> None:
         try:
             rule.matches(_LONG_MODULE_NAME)
         except (regex.error, RecursionError) as error:
-            raise ValueError(f"the pattern {rule.pattern[:80]!r} is not valid ({error})") from None
+            raise MalformedError(f"the pattern {rule.pattern[:80]!r} is not valid ({error})") from None
         except TimeoutError:
             raise ValueError(
                 f"the pattern {rule.pattern[:80]!r} takes over {MATCH_TIMEOUT_SECONDS} s to match a name"

@@ -17,6 +17,7 @@ from ullage.models.checkpoints.quantized.config_keys import (
     unsupported,
 )
 from ullage.models.checkpoints.quantized.module_lists import EVERY_ROLE, any_of, left_out_rules, module_rules
+from ullage.models.checkpoints.quantized.presets import preset_weights
 
 FP8 = Scheme(packing="bytes", codes="e4m3", scale_dtype="float32")
 INT8 = replace(FP8, codes="uint8")
@@ -172,7 +173,8 @@ def _compressed_tensors(config: Config) -> StoredQuantization:
         raise unsupported({"sparsity_config's format": sparsity["format"]}, "sparsity_config's format")
     named: list[Rule] = []
     by_class: list[Rule] = []
-    for group in read_key(config, "config_groups", dict[str, dict[str, Any]], {}).values():
+    for name, given in read_key(config, "config_groups", dict[str, dict[str, Any] | list[str]], {}).items():
+        group = {"targets": given, "weights": preset_weights(name)} if isinstance(given, list) else given
         if not (weights := read_key(group, "weights", dict[str, Any], {})):
             continue
         format = choice_of(group if group.get("format") else config, "format", *_COMPRESSED_FORMATS)
