@@ -34,6 +34,11 @@ class Matrix:
     factors: tuple[Tensor, ...] = ()  # of a quantised format, unless the set keeps them among `values`
     groups: Tensor | None = None  # for a format with indexed groups
 
+    @property
+    def gate_count(self) -> int:
+        """The rows that are gates."""
+        return self.rows // 2 if self.gated else 0
+
     def of_expert(self, index: int) -> "Matrix":
         """One matrix of a stack."""
         bias, groups = (None if part is None else part[index] for part in (self.bias, self.groups))

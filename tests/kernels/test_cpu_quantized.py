@@ -33,10 +33,10 @@ CASES = {
     "q8_0": case(333, 32, "uint8", Factor(F16, 32), zero=128),
     "int4": case(333, 32, "uint4", Factor(torch.int8, 32), Factor(F32, 0), zero=8),
     "int8-vocabulary": case(333, 16, "uint8", Factor(F16, 16), zero=128),
-    "awq": case(384, 128, "uint4", Factor(F16, 128), zero=Factor(U8, 128)),
-    "w4a16": case(320, 64, "uint4", Factor(torch.bfloat16, 128), zero=8),
-    "w8a16": case(256, 128, "uint8", Factor(F32, 0), zero=Factor(U8, 0)),
-    "sorted": case(320, 64, "uint4", Factor(F16, 64), zero=Factor(U8, 64), indexed_groups=5),
+    "awq": case(384, 32, "uint4", Factor(F16, 128), zero=Factor(U8, 128)),
+    "w4a16": case(320, 32, "uint4", Factor(torch.bfloat16, 128), zero=8),
+    "w8a16": case(256, 32, "uint8", Factor(F32, 0), zero=Factor(U8, 0)),
+    "sorted": case(320, 32, "uint4", Factor(F16, 64), zero=Factor(U8, 64), indexed_groups=5),
     "uneven": case(150, 0, "uint8", Factor(F16, 64), zero=Factor(U8, 64), indexed_groups=5),
     "fp8": case(333, 0, "e4m3", Factor(F32, 0)),
     "fp8-blocks": case(333, 0, "e4m3", Factor(E8M0, 128, rows=16)),
@@ -129,7 +129,13 @@ def test_the_largest_codes_and_inputs_saturate_nothing(case):
     kernels, rows = build(weight_dtype=case.weight_dtype), drawn(case.format, 32, case.columns)
     extremes = {"e4m3": (126, 254), "e2m1": (7, 15)}.get(case.format.codes, (0, 2**case.format.bits - 1))
     rows.codes[::2], rows.codes[1::2] = extremes
-    x = torch.tensor([1.0, -1.0] * 5)[:, None].repeat(1, case.columns)
+    odd_quads = torch.arange(case.columns) // 4 % 2 == 1
+    rows.codes[16::2, odd_quads], rows.codes[17::2, odd_quads] = reversed(extremes)
+    if isinstance(case.format.zero, Factor):
+        zeros = rows.factors[len(case.format.scales)]
+        zeros[::4], zeros[1::4], zeros[2::4], zeros[3::4] = *extremes, *reversed(extremes)
+    ones, signs = torch.ones(case.columns), torch.where(odd_quads, -1.0, 1.0)
+    x = torch.stack([ones, -ones, signs, -signs] * 3)[:11]
     actual = product(kernels, x, held(kernels, rows))
     torch.testing.assert_close(actual, exact(x, rows), rtol=1e-5, atol=2e-4)
 
@@ -161,6 +167,16 @@ def test_a_poisoned_row_spoils_its_own_product_only(case, poison):
     assert_same_bits(spoilt[[0, 1, 2, 4, 5]], clean[[0, 1, 2, 4, 5]])
 
 
+@pytest.mark.parametrize("poison", [math.inf, -math.inf])
+def test_relu_hides_no_infinity(poison):
+    """With scales of one sign, an infinite input could make every sum -inf."""
+    kernels, case = build(), CASES["q8_0"]
+    rows = random_rows(case.format, (37, case.columns), 0.1, torch.default_generator)
+    x = torch.randn(2, case.columns)
+    x[:, 5] = poison
+    assert not product(kernels, x, held(kernels, rows), "relu2").isfinite().any()
+
+
 @each_case
 def test_embed_reads_back_the_values_exactly(case):
     kernels, rows = build(weight_dtype=case.weight_dtype), drawn(case.format, 101, case.columns)
@@ -183,15 +199,21 @@ def test_each_expert_is_its_own_two_products(case):
     """Rounding between the two is too abrupt for a tolerance, so the oracle is the dense product."""
     kernels, width = build(weight_dtype=case.weight_dtype), case.columns
     ups, downs = ([drawn(case.format, rows, width) for _ in range(5)] for rows in (2 * width, width))
-    stacks = {"gate_up": held(kernels, *ups, gated=True), "down": held(kernels, *downs)}
-    experts = Experts(count=5, top_k=1, activation="silu", **stacks)
+    up_biases, down_biases = torch.randn(5, 2 * width), torch.randn(5, width)
+    gate_up, down = held(kernels, *ups, gated=True, bias=up_biases), held(kernels, *downs, bias=down_biases)
+    experts = Experts(count=5, top_k=2, activation="silu", gate_up=gate_up, down=down)
     kernels.reserve_scratch(experts)
-    ids = torch.tensor([0] * 3 + [2] * 137 + [3] + [4] * 13)[torch.randperm(154)]
-    x, out = torch.randn(154, width), torch.empty(154, width)
-    kernels.mix_experts(x, experts, ids.int()[:, None], torch.ones(154, 1), out)
+    ids = torch.tensor([[0, 2]] * 3 + [[2, 4]] * 137 + [[3, 2]] + [[4, 2]] * 13)[torch.randperm(154)]
+    x, out, outputs = torch.randn(154, width), torch.empty(154, width), torch.empty(154, 2, width)
+    weights = 2.0 ** torch.randint(-2, 2, (154, 2))  # so that a fused multiplication has the same bits
+    kernels.mix_experts(x, experts, ids.int(), weights, out)
     for expert in 0, 2, 3, 4:
-        units = product(kernels, x[ids == expert], held(kernels, ups[expert], gated=True), "silu")
-        assert torch.equal(out[ids == expert], product(kernels, units, held(kernels, downs[expert])))
+        up = held(kernels, ups[expert], gated=True, bias=up_biases[expert])
+        units = product(kernels, x[(ids == expert).any(1)], up, "silu")
+        outputs[ids == expert] = product(
+            kernels, units, held(kernels, downs[expert], bias=down_biases[expert])
+        )
+    assert torch.equal(out, (outputs * weights[..., None]).sum(1))
 
 
 @each_case

@@ -278,18 +278,24 @@ def test_the_kernels_pass_with_narrow_vectors_and_no_fused_or_float16_instructio
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "without", [("avx512", "evex512"), ("avx512", "evex512", "vnni", "gfni")], ids="-".join
+    ("without", "formats"),
+    [
+        pytest.param(("avx512", "evex512", "vnni", "gfni"), "q8_0 or mxfp4 or q6_k", id="avx2"),
+        pytest.param(("avx512", "evex512"), "q8_0 or mxfp4", id="avx2-vnni"),
+        pytest.param(("vnni", "gfni", "vbmi"), "q8_0 or q6_k", id="avx512"),
+        pytest.param((), "int4", id="avx512-vnni-unpaired"),
+    ],
 )
-def test_quantised_products_pass_without_some_of_the_hosts_instructions(without):
-    """On a processor that has them all, this runs AVX2 with and without VNNI."""
+def test_quantised_products_pass_without_some_of_the_hosts_instructions(without, formats):
+    """The ids hold on a Zen that has them all. Under another name it does not use Winograd's method."""
+    name = target.NAME if without or not target.IS_ZEN else "x86-64"
     features = target.FEATURES.split(",")
     fewer = ",".join(f"-{each[1:]}" if any(name in each for name in without) else each for each in features)
-    file, cases = Path(__file__).with_name("test_cpu_quantized.py"), "(q8_0 or mxfp4 or q6_k) and not float32"
-    selection = "-m", "", "-k", f"{cases} and (rounded_inputs or saturate)"
+    file = Path(__file__).with_name("test_cpu_quantized.py")
+    selection = "-m", "", "-k", f"({formats}) and (rounded_inputs or saturate)"
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", file, *selection]
-    run = subprocess.run(
-        command, env=os.environ | {"NUMBA_CPU_FEATURES": fewer}, capture_output=True, text=True
-    )
+    processor = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": fewer}
+    run = subprocess.run(command, env=os.environ | processor, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
 

@@ -1,5 +1,6 @@
 """Reserving and filling matrices, and their products."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,18 +42,16 @@ class MatrixCalls(Launcher):
         if isinstance(format, torch.dtype):
             values = reserve(name, (*stack, -(-rows // PANEL), columns, PANEL), format)
             return Matrix(rows, columns, gated, format, values, offsets)
-        layout = self._layout(format, columns, rows // 2 if gated else 0)
-        codes, factors, table = packing.reserve_panels(reserve, name, shape, layout)
-        matrix = Matrix(rows, columns, gated, format, codes, offsets, factors, table)
-        self._reserve_for_product(matrix, self.bounds.max_tokens)
-        return matrix
+        bare = Matrix(rows, columns, gated, format, torch.empty(0), offsets)
+        codes, factors, table = packing.reserve_panels(reserve, name, shape, self._layout(bare))
+        self._reserve_for_product(bare, self.bounds.max_tokens)
+        return replace(bare, values=codes, factors=factors, groups=table)
 
     def store(self, matrix: Matrix, first_row: int, rows: Tensor | QuantizedRows) -> None:
         assert 0 <= first_row <= matrix.rows - len(rows)
         if isinstance(rows, QuantizedRows):
             assert rows.format == matrix.format
-            layout = self._layout(rows.format, matrix.columns, _gate_count(matrix))
-            packing.write_rows(matrix, layout, first_row, rows)
+            packing.write_rows(matrix, self._layout(matrix), first_row, rows)
             return
         assert isinstance(matrix.format, torch.dtype)
         source = rows.to(matrix.format).contiguous()
@@ -62,7 +61,7 @@ class MatrixCalls(Launcher):
             first_row,
             len(source),
             matrix.columns,
-            _gate_count(matrix),
+            matrix.gate_count,
             matrix.format == torch.bfloat16,
             self._pool.address,
         )
@@ -70,13 +69,13 @@ class MatrixCalls(Launcher):
 
     def embed(self, table: Matrix, ids: Tensor, first_id: int, scale: float, out: Tensor) -> None:
         assert ids.dtype == torch.int32 and ids.is_contiguous()
-        shape = table.rows, table.columns, _gate_count(table)
+        shape = table.rows, table.columns, table.gate_count
         lookup = panels.Lookup(ids.data_ptr(), out.data_ptr(), ids.shape[0], *shape, first_id, scale)
         if isinstance(table.format, torch.dtype):
             job = panels.EmbedJob(lookup, table.values.data_ptr(), table.format == torch.bfloat16)
             self._run(compiled(panels.embed, table.format), job)
         else:
-            weights = self._weights(table, table.format)
+            weights = self._weights(table)
             self._run(compiled(embed_decoded, weights.layout), QuantizedEmbedJob(lookup, weights))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -87,7 +86,7 @@ class MatrixCalls(Launcher):
 
     def _reserve_for_product(self, matrix: Matrix, row_count: int) -> None:
         if isinstance(matrix.format, QuantizedFormat):
-            layout = self._layout(matrix.format, matrix.columns, _gate_count(matrix))
+            layout = self._layout(matrix)
             if layout.rounds:
                 record_count = row_count * -(-matrix.columns // layout.group)
                 self._require(_RECORDS, record_count * layout.record_words, torch.int32)
@@ -137,18 +136,20 @@ class MatrixCalls(Launcher):
         if isinstance(matrix.format, torch.dtype):
             self._run(compiled(multiply_floats, matrix.format), FloatJob(product, matrix.values.data_ptr()))
             return
-        weights = self._weights(matrix, matrix.format)
+        weights = self._weights(matrix)
         kernel = multiply_integers if weights.layout.rounds else multiply_decoded
         job = QuantizedJob(product, weights, self._addresses.get(_RECORDS, 0))
         self._run(compiled(kernel, weights.layout), job)
 
-    def _layout(self, format: QuantizedFormat, columns: int, gate_count: int) -> Layout:
-        return layout_of(format, columns, gate_count, self.bounds.weight_dtype != torch.float32)
+    def _layout(self, matrix: Matrix) -> Layout:
+        assert isinstance(matrix.format, QuantizedFormat)
+        may_round = self.bounds.weight_dtype != torch.float32
+        return layout_of(matrix.format, matrix.columns, matrix.gate_count, may_round)
 
-    def _weights(self, matrix: Matrix, format: QuantizedFormat) -> Weights:
+    def _weights(self, matrix: Matrix) -> Weights:
         factors: Any = (*map(Tensor.data_ptr, matrix.factors), *[0] * (MOST_FACTORS - len(matrix.factors)))
         return Weights(
-            self._layout(format, matrix.columns, _gate_count(matrix)),
+            self._layout(matrix),
             matrix.values.data_ptr(),
             factors,
             address(matrix.groups),
@@ -157,9 +158,5 @@ class MatrixCalls(Launcher):
         )
 
 
-def _gate_count(matrix: Matrix) -> int:
-    return matrix.rows // 2 if matrix.gated else 0
-
-
 def _width(matrix: Matrix) -> int:
-    return matrix.rows - _gate_count(matrix)
+    return matrix.rows - matrix.gate_count

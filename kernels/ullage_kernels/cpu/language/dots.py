@@ -9,10 +9,10 @@ from numba import types
 
 from ullage_kernels.cpu.language import target
 from ullage_kernels.cpu.language.pointers import I8, I16, I32, I64, call_llvm, primitive
-from ullage_kernels.cpu.language.tiles import joined, repeated, shuffled
+from ullage_kernels.cpu.language.tiles import concatenated, joined, registers, repeated, shuffled
 from ullage_kernels.cpu.language.transfers import read, row_address
 
-TAKES_UNSIGNED = target.HAS_VNNI
+TAKES_UNSIGNED = target.HAS_VNNI or target.LANES == 16
 """Whether a weight's byte is read as 0 to 255. Elsewhere it is signed."""
 
 WORDS = ir.VectorType(I32, target.LANES)
@@ -101,13 +101,14 @@ def _method(bits: int) -> tuple[Callable[..., Any], int]:
     if not _X86:
         return _by_shorts, 1
     if bits == 8:
-        return _by_signed_pairs, 1
+        return (_by_nibbles, 8) if TAKES_UNSIGNED else (_by_signed_pairs, 1)
     return _by_pairs, 2  # four products of 6 and 7 bits fit in an int16
 
 
 def by_vnni(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
     """The empty assembly keeps these in the order given. LLVM's own order runs short of registers."""
-    total = call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{_WIDTH}", WORDS, total, weights[0], x[0])
+    operands = (builder.bitcast(each[0], WORDS) for each in (weights, x))  # LLVM 20 takes no bytes here
+    total = call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{_WIDTH}", WORDS, total, *operands)
     return builder.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0", [total], side_effect=True)
 
 
@@ -115,20 +116,23 @@ def _by_sdot(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
     return call_llvm(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", WORDS, total, weights[0], x[0])
 
 
-def _by_pairs(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
+def _by_pairs(builder: Any, total: Any, weights: list[Any], x: list[Any], multiple: int = 1) -> Any:
     pairs = [_x86(builder, "pmaddubsw", _SHORTS, *operands) for operands in zip(weights, x, strict=True)]
-    return builder.add(total, _x86(builder, "pmaddwd", WORDS, reduce(builder.add, pairs), _SHORTS(1)))
+    return builder.add(total, _x86(builder, "pmaddwd", WORDS, reduce(builder.add, pairs), _SHORTS(multiple)))
 
 
 def _by_signed_pairs(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
     """Two products of whole bytes could saturate an int16, so the weights' signs move to x."""
     is_negative = builder.icmp_signed("<", weights[0], BYTES(0))
     sizes = builder.select(is_negative, builder.neg(weights[0]), weights[0])
-    if target.LANES == 8:
-        signed = call_llvm(builder, "llvm.x86.avx2.psign.b", BYTES, x[0], weights[0])
-    else:
-        signed = builder.select(is_negative, builder.neg(x[0]), x[0])
+    signed = call_llvm(builder, "llvm.x86.avx2.psign.b", BYTES, x[0], weights[0])
     return _by_pairs(builder, total, [sizes], [signed])
+
+
+def _by_nibbles(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
+    """AVX-512 has no instruction that moves signs. Sixteen products of 4 and 7 bits fit in an int16."""
+    total = _by_pairs(builder, total, [builder.and_(each, BYTES(15)) for each in weights], x)
+    return _by_pairs(builder, total, [builder.lshr(each, BYTES(4)) for each in weights], x, 16)
 
 
 def _by_shorts(builder: Any, total: Any, weights: list[Any], x: list[Any]) -> Any:
@@ -163,15 +167,3 @@ def looked_up(builder: Any, words: Any, table: list[int]) -> Any:
 
 def _x86(builder: Any, instruction: str, result: Any, *args: Any) -> Any:
     return call_llvm(builder, f"llvm.x86.{_X86[instruction]}", result, *args)
-
-
-def registers(builder: Any, row: Any) -> list[Any]:
-    starts = range(0, row.type.count, target.LANES)
-    return [shuffled(builder, row, range(at, at + target.LANES)) for at in starts]
-
-
-def concatenated(builder: Any, parts: list[Any]) -> Any:
-    while len(parts) > 1:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [shuffled(builder, lower, range(2 * lower.type.count), upper) for lower, upper in pairs]
-    return parts[0]

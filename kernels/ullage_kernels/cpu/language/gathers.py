@@ -6,7 +6,7 @@ from numba import types
 
 from ullage_kernels.cpu.language.formats import widened
 from ullage_kernels.cpu.language.pointers import I64, STORAGE, primitive
-from ullage_kernels.cpu.language.tiles import TileType, joined, shuffled
+from ullage_kernels.cpu.language.tiles import TileType, concatenated, joined
 from ullage_kernels.cpu.language.transfers import read
 
 
@@ -27,9 +27,6 @@ def gather_runs(_: Any, pointer: Any, offsets: Any, count: Any, runs: Any, lanes
                 builder, builder.gep(args[0], [offset]), STORAGE[pointer.element], lanes.literal_value
             )
             parts.append(widened(builder, stored, pointer.element))
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [shuffled(builder, low, range(2 * low.type.count), high) for low, high in pairs]
-        return joined(builder, parts)
+        return joined(builder, [concatenated(builder, parts)])
 
     return tile(pointer, offsets, types.int64, runs, lanes), emit

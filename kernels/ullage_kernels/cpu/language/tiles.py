@@ -51,6 +51,20 @@ def shuffled(builder: Any, first: Any, order: Any, second: Any = None) -> Any:
     return builder.shuffle_vector(first, first if second is None else second, indices)
 
 
+def registers(builder: Any, row: Any) -> list[Any]:
+    """Emit a row of a tile, cut into registers."""
+    starts = range(0, row.type.count, target.LANES)
+    return [shuffled(builder, row, range(at, at + target.LANES)) for at in starts]
+
+
+def concatenated(builder: Any, parts: list[Any]) -> Any:
+    """Emit vectors of one type end to end. Their count is a power of two."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffled(builder, lower, range(2 * lower.type.count), upper) for lower, upper in pairs]
+    return parts[0]
+
+
 def repeated(builder: Any, scalar: Any, lanes: int) -> Any:
     single = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
     return shuffled(builder, single, [0] * lanes)

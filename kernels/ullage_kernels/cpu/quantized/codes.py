@@ -55,8 +55,7 @@ def load_quads(_: Any, constants: Any, panel: Any, group: Any) -> Any:
         first, rows = builder.mul(args[2], I64(layout.group)), []
         run, index = _locate(builder, format, args[1], first)
         for quad in range(layout.quads):
-            later_run = builder.gep(run, [I64(quad // 8 * format.bits * PANEL)])
-            row = _quad(builder, format, later_run, builder.or_(index, I64(quad % 8)))
+            row = _quad(builder, format, run, builder.or_(index, I64(quad)))
             rows.append(builder.xor(row, _WORDS(0x8080_8080)) if layout.is_signed else row)
         return joined(builder, rows)
 

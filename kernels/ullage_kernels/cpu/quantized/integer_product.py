@@ -40,7 +40,8 @@ def _add_group(job: QuantizedJob, block: Block, panel: int, group: int, sums: Fl
         dots = _dots(layout, constant(1), records, load_quads(layout, codes, group))
         _add_scaled(layout, constant(1), records, dots, factors, sums)
         return
-    quads = chosen(layout.pairs, paired_weights, _as_they_are)(layout, load_quads(layout, codes, group))
+    plain = load_quads(layout, codes, group)
+    quads = chosen(layout.uses_winograd, paired_weights, _as_they_are)(layout, plain)
     tiled = count - count % _TILE_TOKENS
     for token in range(0, tiled, _TILE_TOKENS):
         record = records + token * layout.record_words
@@ -59,7 +60,7 @@ def _as_they_are(layout: Layout, quads: Tile) -> Tile:
 def _add_tile(
     layout: Layout, count: int, records: Ints, quads: Tile, factors: _Factors, sums: Floats
 ) -> None:
-    dots = chosen(layout.pairs, _dots_by_pairs, _dots)(layout, count, records, quads)
+    dots = chosen(layout.uses_winograd, _dots_by_pairs, _dots)(layout, count, records, quads)
     _add_scaled(layout, count, records, dots, factors, sums)
 
 
@@ -67,7 +68,7 @@ def _add_tile(
 def _dots(layout: Layout, count: int, records: Ints, quads: Tile) -> Tile:
     stride, terms = layout.record_words, records + (layout.quads + 1)
     start = full(count, PANEL, 0) if layout.has_offsets else load_spread(terms, stride, count, PANEL)
-    return to_floats(add_dots(start, records, stride, quads, layout.bits))
+    return to_floats(add_dots(start, records, stride, quads, layout.integer_bits))
 
 
 @inlined

@@ -2,7 +2,7 @@
 
 Like a float matrix it is in panels, with a row in each lane:
 
-    codes     int32 [panels, words, PANEL], with `bits` words for each run of 32 columns
+    codes     int32 [panels, words, PANEL], with `format.bits` words for each run of 32 columns
     a factor  [panels, groups, PANEL], or [panels, groups, 2] if each half of a panel shares it
 
 Byte b of a word belongs to column b of a quad, which is four neighbouring columns: what a dot product
@@ -28,7 +28,6 @@ QUAD = 4
 RUN = 32
 MOST_FACTORS = 5
 E2M1_ZERO = 12  # twice an e2m1 value, plus this, is a whole number from 0 to 24
-_LARGEST_ROUNDED_GROUP = 128
 _LARGEST_DECODED_GROUP = 64
 
 
@@ -50,14 +49,14 @@ class Layout:
         return bool(self.format.indexed_groups) and not self.rounds
 
     @property
-    def bits(self) -> int:
+    def integer_bits(self) -> int:
         """Of the integers that stand for the codes in a dot product."""
         return 5 if self.format.codes == "e2m1" else self.format.bits
 
     @property
     def is_signed(self) -> bool:
         """The integers are the codes less 128."""
-        return self.bits == 8 and not TAKES_UNSIGNED
+        return self.integer_bits == 8 and not TAKES_UNSIGNED
 
     @property
     def step(self) -> float:
@@ -74,12 +73,12 @@ class Layout:
     @property
     def largest_input(self) -> int:
         """x is rounded to this and its negative at most. With narrow codes, x plus a code fits in a byte."""
-        return 127 if self.bits > 5 else 128 - 2 ** (self.bits - 1)
+        return 127 if self.integer_bits > 5 else 128 - 2 ** (self.integer_bits - 1)
 
     @property
-    def pairs(self) -> bool:
+    def uses_winograd(self) -> bool:
         """Several tokens are multiplied by Winograd's method."""
-        return IS_ZEN and HAS_VNNI and self.bits <= 5 and self.group >= RUN
+        return IS_ZEN and HAS_VNNI and self.integer_bits <= 5 and self.group == RUN
 
     @property
     def has_offsets(self) -> bool:
@@ -102,7 +101,7 @@ class Layout:
     @property
     def record_words(self) -> int:
         """The size of a group of x once it is rounded: see `rounding`."""
-        return self.quads + 2 + self.pairs
+        return self.quads + 2 + self.uses_winograd
 
     def is_shared(self, factor: Factor) -> bool:
         return self.shares_rows and factor.rows > 1
@@ -124,8 +123,6 @@ def layout_of(format: QuantizedFormat, columns: int, gate_count: int, may_round:
     finest = format.scales[0].columns
     is_uneven = format.indexed_groups and format.indexed_groups * finest != columns
     rounds = may_round and format.codes != "e4m3" and not is_uneven
-    group = math.gcd(
-        finest, padded_columns(columns), _LARGEST_ROUNDED_GROUP if rounds else _LARGEST_DECODED_GROUP
-    )
+    group = math.gcd(finest, padded_columns(columns), RUN if rounds else _LARGEST_DECODED_GROUP)
     is_shared = any(factor.rows > 1 for factor in format.factors) and gate_count % HALF == 0
     return Layout(format, rounds, group, is_shared)

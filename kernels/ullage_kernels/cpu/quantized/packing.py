@@ -35,8 +35,7 @@ def reserve_panels(
 
 
 def write_rows(matrix: Matrix, layout: Layout, first_row: int, rows: QuantizedRows) -> None:
-    gate_count = matrix.rows // 2 if matrix.gated else 0
-    panels, lanes = place(torch.arange(first_row, first_row + len(rows)), gate_count, False)
+    panels, lanes = place(torch.arange(first_row, first_row + len(rows)), matrix.gate_count, False)
     codes = rows.codes
     if matrix.groups is not None and rows.groups is not None:
         matrix.groups.copy_(rows.groups.argsort(stable=True) if layout.is_sorted else rows.groups)

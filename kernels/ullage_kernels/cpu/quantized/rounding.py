@@ -3,10 +3,10 @@
 A group becomes a record of 32-bit words:
 
 1. Its integers, a quad to a word.
-2. The float that 1 stands for, which is not finite unless the whole group is.
+2. The float that 1 stands for, which is NaN unless the whole group is finite.
 3. With offsets, the group's sum as a float. Otherwise the integer from which a dot product starts, which
    takes away the codes' zero.
-4. If the layout pairs quads, the integer from which a dot product by `winograd` starts.
+4. If the layout uses `winograd`, the integer from which that dot product starts.
 
 A block's records are `[groups, tokens]`, which is the order in which a product reads them.
 """
@@ -70,12 +70,13 @@ def _round_group(layout: Layout, x: Floats, record: Ints) -> None:
     steps = float32(layout.largest_input) / max(highest, float32(1e-30))
     integers = bits_of(fma(values, steps, ROUNDER)) - ROUNDER_BITS
     store(as_bytes(record), integers)
-    scale, total = highest * float32(1 / layout.largest_input), lane_sum(integers)
+    poison = highest - highest  # an infinite scale could make every output -inf, which relu would hide
+    scale, total = highest * float32(1 / layout.largest_input) + poison, lane_sum(integers)
     as_floats(record)[layout.quads] = scale
     zeros = 0 if layout.has_offsets else layout.zero * total
     if layout.has_offsets:
         as_floats(record)[layout.quads + 1] = scale * float32(total)
     else:
         record[layout.quads + 1] = -zeros
-    if layout.pairs:
+    if layout.uses_winograd:
         record[layout.quads + 2] = ROUNDER_BITS - zeros - lane_sum(input_excess(layout, integers))

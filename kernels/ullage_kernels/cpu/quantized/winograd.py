@@ -16,17 +16,16 @@ from typing import Any
 from numba import types
 
 from ullage_kernels.cpu.functions import ROUNDER_BITS
-from ullage_kernels.cpu.language.dots import BYTES, WORDS, by_vnni, concatenated, registers, spread_word
+from ullage_kernels.cpu.language.dots import BYTES, WORDS, by_vnni, spread_word
 from ullage_kernels.cpu.language.pointers import primitive
-from ullage_kernels.cpu.language.tiles import TileType, joined, shuffled
-from ullage_kernels.cpu.quantized.layout import QUAD, RUN, Layout
+from ullage_kernels.cpu.language.tiles import TileType, concatenated, joined, registers, shuffled
+from ullage_kernels.cpu.quantized.layout import QUAD, Layout
 
-_RUN_STEPS = (0, 1), (2,), (4, 5), (3,), (6, 7)  # if all the quads were paired, multipliers would be idle
+_STEPS = (0, 1), (2,), (4, 5), (3,), (6, 7)  # if all the quads were paired, multipliers would be idle
 
 
-def _steps(layout: Layout) -> list[tuple[int, ...]]:
-    runs = range(0, layout.quads, RUN // QUAD) if layout.pairs else ()
-    return [tuple(run + quad for quad in step) for run in runs for step in _RUN_STEPS]
+def _steps(layout: Layout) -> tuple[tuple[int, ...], ...]:
+    return _STEPS if layout.uses_winograd else ()
 
 
 def _biases(layout: Layout) -> tuple[int, int]:
