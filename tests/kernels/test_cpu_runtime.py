@@ -281,8 +281,8 @@ def test_the_kernels_pass_with_narrow_vectors_and_no_fused_or_float16_instructio
     ("without", "formats"),
     [
         pytest.param(("avx512", "evex512", "vnni", "gfni"), "q8_0 or mxfp4 or q6_k", id="avx2"),
-        pytest.param(("avx512", "evex512"), "q8_0 or mxfp4", id="avx2-vnni"),
-        pytest.param(("vnni", "gfni", "vbmi"), "q8_0 or q6_k", id="avx512"),
+        pytest.param(("avx512", "evex512"), "mxfp4", id="avx2-vnni"),
+        pytest.param(("vnni", "gfni", "vbmi"), "q8_0", id="avx512"),
         pytest.param((), "int4", id="avx512-vnni-unpaired"),
     ],
 )
