@@ -27,7 +27,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def load(folder, model_type, **config):
     (folder / "config.json").write_text(json.dumps({"model_type": model_type} | config))
     decoder = SimpleNamespace(vocab_size=1000)
-    return load_tokenizer(SimpleNamespace(folder=str(folder), decoder=decoder, eos_token_ids=()))
+    checkpoint = SimpleNamespace(folder=str(folder), tokenizer_path=None, decoder=decoder, eos_token_ids=())
+    return load_tokenizer(checkpoint)
 
 
 def texts():
