@@ -179,7 +179,7 @@ def _compressed_tensors(config: Config) -> StoredQuantization:
             continue
         format = choice_of(group if group.get("format") else config, "format", *_COMPRESSED_FORMATS)
         scheme, targets = _compressed_scheme(weights, format), read_key(group, "targets", list[str], [])
-        named += module_rules(targets, scheme, _LINEAR)
+        named += module_rules(targets, scheme, EVERY_ROLE)
         by_class += [Rule("", scheme, _LINEAR)] * ("Linear" in targets)
         by_class += [Rule("", scheme, ("embedding",))] * ("Embedding" in targets)
     return _stored("compressed-tensors", *left_out_rules(config, "ignore"), *named, *by_class)
