@@ -191,8 +191,9 @@ def test_a_line_counts_the_restarts_that_its_request_survived(server):
 
 @pytest.mark.slow
 def test_a_reload_that_cannot_fit_names_the_holders_and_an_unload_makes_the_room(server):
-    settings = server.repository / "llm/1/model.json"  # a second copy with a context of 512 would just fit
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"max_model_len": 4096}))
+    settings = server.repository / "llm/1/model.json"
+    larger = {"dtype": "float32", "max_model_len": 2048}  # an equal second copy would fit
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | larger))
     with httpclient.InferenceServerClient(server.http_url, network_timeout=300) as triton:
         with pytest.raises(InferenceServerException, match="the loaded copy of `llm` holds") as failure:
             triton.load_model("llm")
