@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.support.composed_kernels import ComposedKernels
 from tests.support.triton_cases import attention_of, bounds_for, meta_operands, meta_variations
 from ullage_kernels.reference.kernels import ReferenceKernels
 from ullage_kernels.self_check import check_kernels
@@ -18,7 +19,7 @@ DENSE = [*ELEMENTWISE, "linear", "activated_linear"]
 KERNELS = [*DENSE, "route", "mix_experts", "rotate_and_cache", "attend", "attend_latent", "recur", "sample"]
 
 
-class Bfloat16Kernels(ReferenceKernels):
+class Bfloat16Kernels(ComposedKernels):
     """Right, but rounding wherever a GPU would."""
 
     activation_dtype = torch.bfloat16
@@ -40,14 +41,6 @@ class Bfloat16Kernels(ReferenceKernels):
     def route(self, x, router, ids, weights):
         bias = None if router.matrix.bias is None else router.matrix.bias.float()
         super().route(x, replace(router, matrix=replace(router.matrix, bias=bias)), ids, weights)
-
-    def mix_experts(self, x, experts, ids, weights, out):
-        outputs = x.new_empty(experts.count, *x.shape)
-        for expert, output in enumerate(outputs):
-            units = x.new_empty(len(x), experts.down.columns)
-            self.activated_linear(x, experts.gate_up.of_expert(expert), experts.activation, units)
-            self.linear(units, experts.down.of_expert(expert), output)
-        out.copy_((outputs[ids, torch.arange(len(x))[:, None]] * weights[..., None]).sum(dim=1))
 
 
 class ColumnMajorBlocks(ReferenceKernels):

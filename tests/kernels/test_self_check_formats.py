@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.composed_kernels import ComposedKernels
 from tests.support.triton_cases import bounds_for, meta, meta_experts, meta_latent_attention
 from tests.support.triton_format_cases import FORMATS
 from ullage_kernels.reference.kernels import ReferenceKernels
@@ -15,7 +16,7 @@ KERNELS = ReferenceKernels(BOUNDS, meta)
 PRODUCTS = ["linear", "activated_linear"]
 
 
-class EightBitKernels(ReferenceKernels):
+class EightBitKernels(ComposedKernels):
     """Right, but with the coarsest activations that a set may give a quantised matrix."""
 
     def linear(self, x, matrix, out):
@@ -23,14 +24,6 @@ class EightBitKernels(ReferenceKernels):
 
     def activated_linear(self, x, matrix, activation, out):
         super().activated_linear(self._rounded(x), matrix, activation, out)
-
-    def mix_experts(self, x, experts, ids, weights, out):
-        outputs = x.new_empty(experts.count, *x.shape)
-        for expert, output in enumerate(outputs):
-            units = x.new_empty(len(x), experts.down.columns)
-            self.activated_linear(x, experts.gate_up.of_expert(expert), experts.activation, units)
-            self.linear(units, experts.down.of_expert(expert), output)
-        out.copy_((outputs[ids, torch.arange(len(x))[:, None]] * weights[..., None]).sum(dim=1))
 
     def _rounded(self, x):
         groups = x.split(256, dim=1)
