@@ -30,12 +30,10 @@ class Decoder:
         self.first_vocab_id = self.ranks.rank * vocab_rows
         names, shape = spec.names, (vocab_rows, spec.hidden_size)
 
-        def first_share(
-            module: str,
-        ) -> LinearSlice:  # the last rank's may be shorter, but has the same format
-            return LinearSlice(
-                module, (spec.vocab_size, spec.hidden_size), range(vocab_rows), range(shape[1])
-            )
+        def first_share(module: str) -> LinearSlice:
+            """The last rank's may be shorter, but has the same format."""
+            whole = (spec.vocab_size, spec.hidden_size)
+            return LinearSlice(module, whole, range(vocab_rows), range(spec.hidden_size))
 
         table_format = context.format_of(first_share(names.embedding), role="embedding")
         self.embedding = self.head = context.matrix("embedding", shape, table_format)
